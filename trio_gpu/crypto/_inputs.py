@@ -1,0 +1,127 @@
+"""Turns what callers pass as `data` and `out` into flat bytes, wherever they live."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _library
+
+if TYPE_CHECKING:
+    from .. import DeviceArray, GpuContext
+
+T = TypeVar("T")
+
+HostBytes: TypeAlias = NDArray[np.uint8]
+#: Flat, contiguous `uint8`. It is on the host if it is an `np.ndarray`.
+Buffer: TypeAlias = "HostBytes | DeviceArray"
+
+#: The most bytes that are copied on the event loop's own thread.
+INLINE_BYTES = 1 << 20
+
+
+async def host_work(gpu: GpuContext, nbytes: int, fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn`, which touches about `nbytes`: in a thread if that would stall the loop."""
+    result: T = fn(*args) if nbytes <= INLINE_BYTES else await _library.in_thread(gpu, fn, *args)
+    return result
+
+
+def host_view(obj: object, name: str) -> NDArray[Any]:
+    """`obj` as an array, with no copy. Errors call it `name`, and never show its value."""
+    if isinstance(obj, str):
+        raise TypeError(f"{name} is a str, which has no bytes of its own: pass its .encode()")
+    try:
+        return _library.host_array(obj)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be bytes-like or an array that holds no Python objects, "
+            f"not this {type(obj).__name__}"
+        ) from None
+
+
+def layout(gpu: GpuContext, obj: object, name: str) -> tuple[tuple[int, ...], int]:
+    """The shape and item size of anything that holds bytes. Queues nothing."""
+    if _library.is_on_device(gpu, obj):
+        return _library.describe(gpu, obj)
+    array = host_view(obj, name)
+    return array.shape, array.itemsize
+
+
+def size_of(gpu: GpuContext, obj: object, name: str) -> int:
+    """How many bytes `obj` holds. Queues nothing."""
+    shape, itemsize = layout(gpu, obj, name)
+    return math.prod(shape) * itemsize
+
+
+def flatten(array: NDArray[Any]) -> HostBytes:
+    """An array's bytes in C order: a view, unless it is strided."""
+    if array.nbytes == 0:
+        return np.empty(0, np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+async def read_data(gpu: GpuContext, data: object, name: str = "data") -> Buffer:
+    """The bytes of `data` in C order, left on the host or the device as they were found."""
+    if _library.is_on_device(gpu, data):
+        return await _library.device_bytes(gpu, data)
+    array = host_view(data, name)
+    return await host_work(gpu, 0 if array.flags.c_contiguous else array.nbytes, flatten, array)
+
+
+async def read_out(gpu: GpuContext, out: object, nbytes: int) -> Buffer:
+    """A view of the first `nbytes` of `out`, which must be writable and contiguous."""
+    size = size_of(gpu, out, "out")
+    if size < nbytes:
+        raise ValueError(f"out holds {size} bytes, but the result needs {nbytes}")
+    if _library.is_on_device(gpu, out):
+        return (await _library.device_bytes(gpu, out, writable=True))[:nbytes]
+    array = host_view(out, "out")
+    if not array.flags.writeable:
+        raise ValueError("out is read-only: pass a bytearray or a writable array")
+    if not array.flags.c_contiguous:
+        raise ValueError("out is strided: pass a C-contiguous array")
+    return flatten(array)[:nbytes]
+
+
+def address(buffer: Buffer) -> int:
+    """Where a buffer starts. The host and the device share one address space."""
+    if isinstance(buffer, np.ndarray):
+        return int(buffer.ctypes.data)
+    return _library.address(buffer)
+
+
+def overlap(first: Buffer, second: Buffer) -> bool:
+    """Whether two buffers have a byte in common."""
+    a, b = address(first), address(second)
+    return max(a, b) < min(a + first.nbytes, b + second.nbytes)
+
+
+def check_in_place(data: Buffer, out: Buffer) -> None:
+    """Refuse an `out` that overlaps `data` without starting where it starts."""
+    if overlap(data, out) and address(data) != address(out):
+        raise ValueError(
+            "out partly overlaps data: start it where data starts, or use separate memory"
+        )
+
+
+class _Unsealed:
+    """Shows NumPy a `bytes` object as writable memory, and keeps the object alive."""
+
+    def __init__(self, owner: bytes) -> None:
+        self.owner = owner
+        interface = np.frombuffer(owner, np.uint8).__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+
+
+def new_bytes(nbytes: int) -> tuple[bytes, HostBytes]:
+    """A new `bytes` object, and a view through which to fill it before anyone else sees it.
+
+    C extensions build their results in the same way. `tobytes()` would double the memory, and
+    hold the GIL for the whole copy.
+    """
+    result = bytes(nbytes)
+    return result, np.asarray(_Unsealed(result))

@@ -1,0 +1,216 @@
+"""Turns each way of passing a batch into one: flat bytes, and where each message starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _library
+from ._inputs import (
+    INLINE_BYTES,
+    Buffer,
+    HostBytes,
+    flatten,
+    host_view,
+    host_work,
+    layout,
+    read_data,
+    size_of,
+)
+
+if TYPE_CHECKING:
+    from .. import GpuContext
+
+Offsets: TypeAlias = NDArray[np.int64]
+
+#: Looking at one Python object takes about as long as copying this many bytes.
+_OBJECT_COST = 1024
+#: Python objects handled in one call, which holds the GIL throughout.
+_OBJECTS_AT_ONCE = 4096
+#: Offsets checked in one step, so that the passes over them hit the cache.
+_OFFSETS_AT_ONCE = 1 << 15
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Messages:
+    """Messages that lie end to end and fill `data`.
+
+    `offsets` is our own checked copy, and starts at 0. If it is None, every message has `longest`
+    bytes, except that the last one stops where `data` does.
+    """
+
+    data: Buffer
+    count: int
+    longest: int
+    offsets: Offsets | None = None
+
+    @classmethod
+    def chunks(cls, data: Buffer, size: int) -> Messages:
+        return cls(data, -(-data.nbytes // size), min(size, data.nbytes))
+
+    def start(self, index: int) -> int:
+        """Where a message starts in `data`; for `count`, where the last one ends."""
+        if self.offsets is None:
+            return min(index * self.longest, self.data.nbytes)
+        return int(self.offsets[index])
+
+    def part(self, span: slice) -> Messages:
+        """Some neighbouring messages. `longest` is then only an upper bound."""
+        if span.stop - span.start == self.count:
+            return self
+        start, stop = self.start(span.start), self.start(span.stop)
+        offsets = None if self.offsets is None else self.offsets[span.start : span.stop + 1] - start
+        return Messages(self.data[start:stop], span.stop - span.start, self.longest, offsets)
+
+    def spans(self, max_bytes: int, max_count: int) -> Iterator[slice]:
+        """Cut the batch into runs within both limits. A message over `max_bytes` goes alone."""
+        first = 0
+        while first < self.count:
+            end = self.start(first) + max_bytes
+            if end >= self.data.nbytes:
+                last = self.count
+            elif self.offsets is None:
+                last = end // self.longest
+            else:
+                last = int(self.offsets.searchsorted(end, "right")) - 1
+            last = max(first + 1, min(last, first + max_count))
+            yield slice(first, last)
+            first = last
+
+
+def is_sequence(messages: object) -> bool:
+    """Whether this is a sequence of messages, rather than one buffer or array."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence):
+        return False
+    try:
+        memoryview(messages)  # type: ignore[arg-type]
+    except TypeError:
+        return True
+    return False
+
+
+async def read_messages(
+    gpu: GpuContext, messages: Any, offsets: object = None, name: str = "messages"
+) -> Messages:
+    """Read a sequence, an array with a message per row, or a flat buffer with `offsets`.
+
+    A sequence is joined: on the device if any of it is there, else on the host.
+    """
+    if is_sequence(messages):
+        if offsets is not None:
+            raise TypeError(f"offsets go with one flat buffer, but {name} is a sequence")
+        return await _read_sequence(gpu, tuple(messages), name)
+    if offsets is not None:
+        return await _read_ragged(gpu, messages, offsets, name)
+    shape, _ = layout(gpu, messages, name)
+    if len(shape) != 2:
+        raise ValueError(
+            f"{name} is {len(shape)}-D: pass a sequence, or a 2-D array with one per row "
+            "(or, to the hash functions, a flat buffer with offsets)"
+        )
+    data = await read_data(gpu, messages, name)
+    return Messages(data, shape[0], data.nbytes // max(shape[0], 1))
+
+
+async def _read_sequence(gpu: GpuContext, items: tuple[Any, ...], name: str) -> Messages:
+    cost = len(items) * _OBJECT_COST
+    parts, offsets, longest, on_device = await host_work(gpu, cost, _measure, gpu, items, name)
+    total = int(offsets[-1])
+    data: Buffer
+    if on_device:
+        data = await gpu.empty(total, np.uint8)
+        for index, part in enumerate(parts):
+            start, stop = int(offsets[index]), int(offsets[index + 1])
+            if start < stop:
+                await gpu.to_device(await read_data(gpu, part), out=data[start:stop])
+    else:
+        data = await host_work(gpu, max(cost, total), _join, parts, offsets)
+    return Messages(data, len(items), longest, offsets)
+
+
+def _measure(
+    gpu: GpuContext, items: tuple[Any, ...], name: str
+) -> tuple[list[Any], Offsets, int, bool]:
+    """The items as `bytes` or arrays, their offsets, the longest, and if any is on the device."""
+    parts: list[Any] = []
+    sizes = np.zeros(len(items) + 1, np.int64)
+    on_device = False
+    for first in range(0, len(items), _OBJECTS_AT_ONCE):
+        group = items[first : first + _OBJECTS_AT_ONCE]
+        if set(map(type, group)) == {bytes}:
+            parts += group
+            sizes[first + 1 : first + 1 + len(group)] = list(map(len, group))
+            continue
+        for index, item in enumerate(group, first):
+            if _library.is_on_device(gpu, item):
+                on_device = True
+                parts.append(item)
+                sizes[index + 1] = size_of(gpu, item, name)
+            else:
+                parts.append(host_view(item, f"{name}[{index}]"))
+                sizes[index + 1] = parts[-1].nbytes
+    return parts, sizes.cumsum(), int(sizes.max()), on_device
+
+
+def _join(parts: list[Any], offsets: Offsets) -> HostBytes:
+    def contiguous(part: Any) -> Any:
+        return part if type(part) is bytes else flatten(part)
+
+    data = np.empty(offsets[-1], np.uint8)
+    batch = Messages(data, len(parts), 0, offsets)
+    for span in batch.spans(INLINE_BYTES, _OBJECTS_AT_ONCE):
+        group = [contiguous(part) for part in parts[span]]
+        # A long message comes alone, and NumPy copies it without the GIL.
+        joined = group[0] if len(group) == 1 else b"".join(group)
+        data[offsets[span.start] : offsets[span.stop]] = np.frombuffer(joined, np.uint8)
+    return data
+
+
+async def _read_ragged(gpu: GpuContext, buffer: object, offsets: Any, name: str) -> Messages:
+    size = size_of(gpu, buffer, name)
+    if _library.is_on_device(gpu, offsets):
+        given = await gpu.to_host(offsets)
+    elif is_sequence(offsets):
+        given = await host_work(gpu, len(offsets) * 64, np.array, offsets)
+    else:
+        given = host_view(offsets, "offsets")
+    if given.ndim != 1 or given.size == 0:
+        raise ValueError(f"offsets has shape {given.shape}: pass n + 1 integers for n messages")
+    if given.dtype.kind not in "iu" or isinstance(offsets, bytes | bytearray):
+        raise TypeError("offsets must be an array or a sequence of integers")
+
+    # The kernels trust these, so they get a copy that the caller cannot change. A large one is
+    # pinned, which spares it both page faults and staging.
+    nbytes = given.size * 8
+    if nbytes > INLINE_BYTES:
+        own = await gpu.pinned_empty(given.size, np.int64)
+    else:
+        own = np.empty(given.size, np.int64)
+    start, longest = await host_work(gpu, nbytes, _copy_offsets, given, own, size)
+    data = await read_data(gpu, buffer, name)
+    return Messages(data[start : start + int(own[-1])], own.size - 1, longest, own)
+
+
+def _copy_offsets(given: NDArray[Any], own: Offsets, size: int) -> tuple[int, int]:
+    """Check offsets into `size` bytes, and rebase them to 0. Returns the base and longest step."""
+    base, longest = int(given[0]), 0
+    outside = f"offsets must lie between 0 and the buffer's {size} bytes"
+    if not 0 <= base <= size:
+        raise ValueError(outside)
+    own[0] = 0
+    for first in range(1, given.size, _OFFSETS_AT_ONCE):
+        last = first + _OFFSETS_AT_ONCE
+        np.subtract(given[first:last], base, out=own[first:last], dtype=np.int64, casting="unsafe")
+        run = own[first - 1 : last]
+        falls = run[1:] < run[:-1]
+        if falls.any():
+            index = first + int(falls.argmax())
+            raise ValueError(f"offsets must never fall, but offsets[{index}] does")
+        longest = max(longest, int((run[1:] - run[:-1]).max()))
+    if own[-1] > size - base:
+        raise ValueError(outside)
+    return base, longest

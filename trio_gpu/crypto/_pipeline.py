@@ -1,0 +1,100 @@
+"""Takes host data through the device in pieces, so that copies and kernels overlap.
+
+Each of a few lanes is a fork that takes the next piece, uploads it, works on it, and waits. While
+one lane uploads, another computes and a third downloads; and only one piece per lane is ever on
+the device, however large the input is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import trio
+
+from .. import _library
+from ._inputs import Buffer
+
+if TYPE_CHECKING:
+    from .. import DeviceArray, GpuContext
+
+T = TypeVar("T")
+
+LANES = 4
+#: Long enough on the link to hide a piece's Python, short enough for the lanes to fill quickly.
+PIECE_BYTES = 16 << 20
+_GRAIN = 256
+
+
+def piece_size(gpu: GpuContext, buffers: int = 1, preferred: int | None = None) -> int:
+    """Bytes in a piece that needs `buffers` device arrays of its size: a multiple of 256.
+
+    All lanes together take at most half of `memory_limit`, leaving the rest to the caller.
+    """
+    size = PIECE_BYTES if preferred is None else preferred
+    limit = _library.memory_limit(gpu)
+    if limit is not None:
+        size = min(size, limit // (2 * LANES * buffers))
+    return max(size - size % _GRAIN, _GRAIN)
+
+
+def spans(total: int, size: int) -> Iterator[slice]:
+    """Cut `range(total)` into slices of `size`. A total of 0 gives one empty slice."""
+    for start in range(0, max(total, 1), size):
+        yield slice(start, min(start + size, total))
+
+
+async def on_device(gpu: GpuContext, buffer: Buffer) -> DeviceArray:
+    """The buffer itself if it is on the device, else an upload of it."""
+    return await gpu.to_device(buffer) if isinstance(buffer, np.ndarray) else buffer
+
+
+async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:
+    """Wait, in one checkpoint, until `target` holds `result`. They may be the same object."""
+    if isinstance(target, np.ndarray):
+        await gpu.to_host(result, out=target)
+        return
+    if target is not result:
+        await gpu.to_device(result, out=target)
+    await gpu.synchronize()
+
+
+async def each_piece(
+    gpu: GpuContext, pieces: Iterable[T], work: Callable[[GpuContext, T], Awaitable[None]]
+) -> None:
+    """Call `work(context, piece)` for every piece, several at a time and in no fixed order.
+
+    `work` must end with a wait, such as `deliver`. A lone piece runs on `gpu` itself, and so shares
+    its sync with other tasks; no pieces at all is one wait too.
+    """
+    pieces = iter(pieces)
+    first = list(islice(pieces, LANES))
+    if len(first) <= 1:
+        await (work(gpu, first[0]) if first else gpu.synchronize())
+        return
+
+    remaining = chain(first, pieces)
+    errors: list[Exception] = []
+
+    async def lane() -> None:
+        try:
+            async with gpu.fork(abandon_on_cancel=True) as fork:
+                try:
+                    for piece in remaining:
+                        await work(fork, piece)
+                except BaseException:
+                    # Leave at once, but let the caller's next wait cover what is still queued.
+                    _library.follow(gpu, fork)
+                    raise
+        except Exception as error:
+            # Lanes fail alike, and the caller expects one bare error rather than a group.
+            errors.append(error)
+            nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for _ in first:
+            nursery.start_soon(lane)
+    if errors:
+        raise errors[0]
