@@ -1,0 +1,315 @@
+"""The functions that a GPU, NVVM and libdevice would supply, as IR for the host.
+
+Most come in families that differ in a type or an opcode, so they are generated. In a body, the
+parameters are ``%a``, ``%b`` and so on, ``;`` separates instructions, and ``%r`` is returned.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ._layout import WARP_SIZE, Fault, read_ir
+
+
+class Signature(NamedTuple):
+    result: str
+    parameters: tuple[str, ...]
+
+
+class _Function(NamedTuple):
+    name: str
+    signature: Signature
+    body: str
+
+    def __str__(self) -> str:
+        result, kinds = self.signature
+        parameters = ", ".join(f"{kind} %{'abcde'[n]}" for n, kind in enumerate(kinds))
+        end = "ret void" if result == "void" else f"ret {result} %r"
+        body = "\n".join([*self.body.split(";"), end])
+        return f'define {result} @"{self.name}"({parameters}) alwaysinline {{\n{body}\n}}\n'
+
+
+def _define(name: str, result: str, parameters: str, body: str) -> _Function:
+    return _Function(name, Signature(result, tuple(parameters.split())), body)
+
+
+def _registers() -> Iterator[_Function]:
+    def field(name: str, record: str, member: str, kind: str = "i32") -> _Function:
+        body = f"%p = call ptr @this.{record}(); %r = call {kind} @{record}.{member}(ptr %p)"
+        return _define(name, kind, "", body)
+
+    special = "nvvm.read.ptx.sreg"
+    for axis in "xyz":
+        yield field(f"{special}.tid.{axis}", "thread", axis)
+        yield field(f"{special}.ctaid.{axis}", "launch", axis)
+        yield field(f"{special}.ntid.{axis}", "launch", f"block_{axis}")
+        yield field(f"{special}.nctaid.{axis}", "launch", f"grid_{axis}")
+    yield field(f"{special}.laneid", "thread", "lane")
+    yield field(f"{special}.dynamic_smem_size", "launch", "dynamic_bytes")
+    yield field("shared.static", "launch", "static_shared", "ptr")
+    yield field("shared.dynamic", "launch", "dynamic_shared", "ptr")
+    yield _define(f"{special}.warpsize", "i32", "", f"%r = add i32 0, {WARP_SIZE}")
+    below = "%p = call ptr @this.thread(); %bit = call i32 @lane.bit(ptr %p); %r = sub i32 %bit, 1"
+    yield _define(f"{special}.lanemask_lt", "i32", "", below)
+
+
+def _synchronization() -> Iterator[_Function]:
+    barrier = "call i32 @scheduler.barrier"
+    yield _define("nvvm.barrier0", "void", "", f"{barrier}(i32 0)")
+    yield _define("nvvm.barrier0.popc", "i32", "i32", f"%r = {barrier}(i32 %a)")
+    some = f"%n = {barrier}(i32 %a); %some = icmp ne i32 %n, 0; %r = zext i1 %some to i32"
+    yield _define("nvvm.barrier0.or", "i32", "i32", some)
+    every = (
+        f"%no = icmp eq i32 %a, 0; %vote = zext i1 %no to i32; %n = {barrier}(i32 %vote);"
+        "%all = icmp eq i32 %n, 0; %r = zext i1 %all to i32"
+    )
+    yield _define("nvvm.barrier0.and", "i32", "i32", every)
+    # A block never leaves its OS thread, so only the compiler could reorder what it sees.
+    yield _define("nvvm.membar.cta", "void", "", 'fence syncscope("singlethread") seq_cst')
+    yield _define("nvvm.membar.gl", "void", "", "fence seq_cst")
+    yield _define("nvvm.membar.sys", "void", "", "fence seq_cst")
+    yield _define("ptx.nanosleep.u32", "void", "i32", "call void @scheduler.give_way(i32 %a)")
+    active = "%r = call i32 @scheduler.meet(i32 %a, i32 -1, i64 0)"
+    yield _define("ptx.activemask.b32", "i32", "i32", active)
+    for kind, result in ("any", "i32"), ("all", "{i32,i1}"):
+        match = f"nvvm.match.{kind}.sync"
+        body = f"%v = zext i32 %b to i64; %r = call {result} @{match}.i64(i32 %a, i64 %v)"
+        yield _define(f"{match}.i32", result, "i32 i32", body)
+    for number, mode in enumerate(["idx", "up", "down", "bfly"]):
+        body = (
+            f"%p = call {{i32,i1}} @nvvm.shfl.sync.i32(i32 %a, i32 {number}, i32 %b, i32 %c,"
+            " i32 %d); %r = extractvalue {i32,i1} %p, 0"
+        )
+        yield _define(f"nvvm.shfl.sync.{mode}.i32", "i32", "i32 i32 i32 i32", body)
+    trap = f"call void @scheduler.fault(i32 {Fault.TRAP.value}, ptr null, i64 0, i64 0)"
+    yield _define("ptx.trap", "void", "", trap)
+
+
+def _atomics() -> Iterator[_Function]:
+    def update(name: str, operation: str, kind: str) -> _Function:
+        body = f"%r = atomicrmw {operation} ptr %a, {kind} %b monotonic"
+        return _define(name, kind, f"ptr {kind}", body)
+
+    for name in "inc", "dec":
+        yield update(f"nvvm.atomic.load.{name}.32.p0i32", f"u{name}_wrap", "i32")
+        yield update(f"___numba_atomic_u64_{name}", f"u{name}_wrap", "i64")
+    for kind, bits in ("float", 32), ("double", 64):
+        yield update(f"nvvm.atomic.load.add.f{bits}.p0f{bits}", "fadd", kind)
+        yield update(f"___numba_atomic_{kind}_sub", "fsub", kind)
+        # numba never stores a NaN here. nanmax and nanmin replace one; max and min leave it.
+        for name, beaten in ("max", "olt"), ("min", "ogt"), ("nanmax", "ult"), ("nanmin", "ugt"):
+            body = (
+                f"%new = bitcast {kind} %b to i{bits}; %number = fcmp ord {kind} %b, %b;"
+                "br label %try; try:;"
+                f"%old = load atomic i{bits}, ptr %a monotonic, align {bits // 8};"
+                f"%r = bitcast i{bits} %old to {kind}; %beaten = fcmp {beaten} {kind} %r, %b;"
+                "%replace = and i1 %beaten, %number; br i1 %replace, label %swap, label %done;"
+                f"swap:; %p = cmpxchg ptr %a, i{bits} %old, i{bits} %new monotonic monotonic;"
+                f"%won = extractvalue {{i{bits}, i1}} %p, 1; br i1 %won, label %done, label %try;"
+                "done:"
+            )
+            yield _define(f"___numba_atomic_{kind}_{name}", kind, f"ptr {kind}", body)
+
+
+def _integers() -> Iterator[_Function]:
+    three = "i32 i32 i32"
+    permute = "%r = call i32 @ptx.prmt.b32(i32 %a, i32 %b, i32 {})"
+    yield _define("nvvm.prmt", "i32", three, permute.format("%c"))
+    unsigned = "%s = and i32 %c, u0x7777;" + permute.format("%s")
+    yield _define("__nv_byte_perm", "i32", three, unsigned)
+    for side, beyond in ("l", "%a"), ("r", "%b"):
+        funnel = f"call i32 @llvm.fsh{side}.i32(i32 %b, i32 %a, i32 %c)"
+        yield _define(f"ptx.shf.{side}.wrap.b32", "i32", three, f"%r = {funnel}")
+        clamp = (
+            f"%w = {funnel}; %in = icmp ult i32 %c, 32; %r = select i1 %in, i32 %w, i32 {beyond}"
+        )
+        yield _define(f"ptx.shf.{side}.clamp.b32", "i32", three, clamp)
+
+    def high(name: str, bits: int, extend: str) -> _Function:
+        kind, wide = f"i{bits}", f"i{2 * bits}"
+        body = (
+            f"%x = {extend} {kind} %a to {wide}; %y = {extend} {kind} %b to {wide};"
+            f"%p = mul {wide} %x, %y; %h = lshr {wide} %p, {bits}; %r = trunc {wide} %h to {kind}"
+        )
+        return _define(name, kind, f"{kind} {kind}", body)
+
+    for sign, extend, prefix in ("u", "zext", "u"), ("s", "sext", ""):
+        yield _define(f"ptx.mul.lo.{sign}32", "i32", "i32 i32", "%r = mul i32 %a, %b")
+        mad = "%p = mul i32 %a, %b; %r = add i32 %p, %c"
+        yield _define(f"ptx.mad.lo.{sign}32", "i32", three, mad)
+        wide = f"%x = {extend} i32 %a to i64; %y = {extend} i32 %b to i64; %r = mul i64 %x, %y"
+        yield _define(f"ptx.mul.wide.{sign}32", "i64", "i32 i32", wide)
+        yield high(f"ptx.mul.hi.{sign}32", 32, extend)
+        yield high(f"__nv_{prefix}mulhi", 32, extend)
+        yield high(f"__nv_{prefix}mul64hi", 64, extend)
+    for kind, suffix in ("i32", ""), ("i64", "ll"):
+        reverse = f"%r = call {kind} @llvm.bitreverse.{kind}({kind} %a)"
+        yield _define(f"__nv_brev{suffix}", kind, kind, reverse)
+        counts = {
+            "popc": f"%n = call {kind} @llvm.ctpop.{kind}({kind} %a)",
+            "clz": f"%n = call {kind} @llvm.ctlz.{kind}({kind} %a, i1 false)",
+            "ffs": f"%z = call {kind} @llvm.cttz.{kind}({kind} %a, i1 false);"
+            f"%p = add {kind} %z, 1; %none = icmp eq {kind} %a, 0;"
+            f"%n = select i1 %none, {kind} 0, {kind} %p",
+        }
+        for name, body in counts.items():
+            body += f"; %r = {_resize(kind, 'i32')} {kind} %n to i32"
+            yield _define(f"__nv_{name}{suffix}", "i32", kind, body)
+
+
+def _resize(source: str, target: str) -> str:
+    return "bitcast" if source == target else "trunc"
+
+
+def _arithmetic() -> Iterator[_Function]:
+    """What LLVM leaves undefined, and the host gets differently or dies of, as a GPU has it."""
+    for bits in 8, 16, 32, 64, 128:
+        kind, pair = f"i{bits}", f"i{bits} i{bits}"
+        for name in "udiv", "urem", "sdiv", "srem":
+            # The minimum over -1 overflows, which traps too. Over 1, it gives the wrapped result.
+            overflows = (
+                f"%low = icmp eq {kind} %a, {-(1 << bits - 1)}; %minus = icmp eq {kind} %b, -1;"
+                "%over = and i1 %low, %minus"
+            )
+            body = (
+                f"{overflows if name[0] == 's' else '%over = or i1 false, false'};"
+                f"%zero = icmp eq {kind} %b, 0; %bad = or i1 %zero, %over;"
+                f"%by = select i1 %bad, {kind} 1, {kind} %b; %q = {name} {kind} %a, %by;"
+                f"%r = select i1 %zero, {kind} -1, {kind} %q"
+            )
+            yield _define(f"gpu.{name}.{kind}", kind, pair, body)
+        for name in "shl", "lshr", "ashr":
+            beyond = f"ashr {kind} %a, {bits - 1}" if name == "ashr" else f"and {kind} %a, 0"
+            body = (
+                f"%s = {name} {kind} %a, %b; %out = {beyond}; %in = icmp ult {kind} %b, {bits};"
+                f"%r = select i1 %in, {kind} %s, {kind} %out"
+            )
+            yield _define(f"gpu.{name}.{kind}", kind, pair, body)
+    for real, real_bits in ("float", 32), ("double", 64):
+        for name in "fptosi", "fptoui":
+            for bits in 8, 16, 32, 64:
+                kind, wide = f"i{bits}", f"i{max(bits, 32)}"
+                body = (
+                    f"%n = call {wide} @llvm.{name}.sat.{wide}.f{real_bits}({real} %a);"
+                    f"%r = {_resize(wide, kind)} {wide} %n to {kind}"
+                )
+                yield _define(f"gpu.{name}.{real}.{kind}", kind, real, body)
+
+
+def _float16() -> Iterator[_Function]:
+    widen = "%h = bitcast i16 %a to half; {} = fpext half %h to float"
+    narrow = "%h = fptrunc float {} to half; %r = bitcast half %h to i16"
+    yield _define("ptx.cvt.f32.f16", "float", "i16", widen.format("%r"))
+    double = widen.format("%f") + "; %g = freeze float %f; %r = fpext float %g to double"
+    yield _define("ptx.cvt.f64.f16", "double", "i16", double)
+    yield _define("ptx.cvt.rn.f16.f32", "i16", "float", narrow.format("%a"))
+    for bits in 8, 16, 32, 64:
+        kind = f"i{bits}"
+        for sign in "su":
+            body = f"%f = {sign}itofp {kind} %a to float;" + narrow.format("%f")
+            yield _define(f"ptx.cvt.rn.f16.{sign}{bits}", "i16", kind, body)
+            body = (
+                f"{widen.format('%f')}; %n = call float @llvm.rint.f32(float %f);"
+                f"%r = call {kind} @llvm.fpto{sign}i.sat.{kind}.f32(float %n)"
+            )
+            yield _define(f"ptx.cvt.rni.{sign}{bits}.f16", kind, "i16", body)
+
+
+# The C library's functions by their parameters, where T is the floating-point type of the result.
+_LIBM = {
+    "T": "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp10 exp2 expm1 fabs"
+    " floor j0 j1 lgamma log log10 log1p log2 logb nearbyint rint round sin sinh sqrt tan tanh"
+    " tgamma trunc y0 y1",
+    "T T": "atan2 copysign fdim fmax fmin fmod hypot nextafter pow remainder",
+    "T T T": "fma",
+    "T i32": "ldexp scalbn",
+    "T ptr": "frexp modf",
+}
+
+
+def _mathematics() -> Iterator[_Function]:
+    for real, bits, f in ("float", 32, "f"), ("double", 64, ""):
+        for pattern, names in _LIBM.items():
+            kinds = pattern.replace("T", real)
+            arguments = ", ".join(f"{k} %{'abc'[n]}" for n, k in enumerate(kinds.split()))
+            # Nothing reads errno, so calls may be merged and moved.
+            pure = "" if "ptr" in kinds else "nounwind willreturn memory(none)"
+            for name in names.split():
+                body = f"%r = call {real} @{name}{f}({arguments}) {pure}"
+                yield _define(f"__nv_{name}{f}", real, kinds, body)
+                if f:
+                    yield _define(f"__nv_fast_{name}f", real, kinds, body)
+                    yield _define(f"ptx.{name}.approx.f32", real, kinds, body)
+        power = f"%n = sitofp i32 %b to {real}; %r = call {real} @pow{f}({real} %a, {real} %n)"
+        yield _define(f"__nv_powi{f}", real, f"{real} i32", power)
+        root = f"%s = call {real} @llvm.sqrt.f{bits}({real} %a); %r = fdiv {real} 1.0, %s"
+        yield _define(f"__nv_rsqrt{f}", real, real, root)
+        both = (
+            f"%sin = call {real} @sin{f}({real} %a); store {real} %sin, ptr %b;"
+            f"%cos = call {real} @cos{f}({real} %a); store {real} %cos, ptr %c"
+        )
+        yield _define(f"__nv_sincos{f}", "void", f"{real} ptr ptr", both)
+        for name in "rint", "round":
+            body = (
+                f"%n = call {real} @llvm.{name}.f{bits}({real} %a);"
+                f"%r = call i64 @llvm.fptosi.sat.i64.f{bits}({real} %n)"
+            )
+            yield _define(f"__nv_ll{name}{f}", "i64", real, body)
+        # The numbers are llvm.is.fpclass's sets of classes.
+        finite = "finitef" if f else "isfinited"
+        for name, classes in (f"isnan{f or 'd'}", 3), (f"isinf{f or 'd'}", 516), (finite, 504):
+            body = (
+                f"%is = call i1 @llvm.is.fpclass.f{bits}({real} %a, i32 {classes});"
+                "%r = zext i1 %is to i32"
+            )
+            yield _define(f"__nv_{name}", "i32", real, body)
+        sign = f"%n = bitcast {real} %a to i{bits}; %is = icmp slt i{bits} %n, 0;"
+        yield _define(f"__nv_signbit{f or 'd'}", "i32", real, sign + "%r = zext i1 %is to i32")
+    yield _define("__nv_fast_fdividef", "float", "float float", "%r = fdiv float %a, %b")
+    for name, source, target in [
+        ("float_as_int", "float", "i32"),
+        ("int_as_float", "i32", "float"),
+        ("double_as_longlong", "double", "i64"),
+        ("longlong_as_double", "i64", "double"),
+    ]:
+        yield _define(f"__nv_{name}", target, source, f"%r = bitcast {source} %a to {target}")
+
+
+def _c_declarations() -> Iterator[str]:
+    for real, f in ("float", "f"), ("double", ""):
+        for pattern, names in _LIBM.items():
+            kinds = ", ".join(pattern.replace("T", real).split())
+            yield from (f"declare {real} @{name}{f}({kinds})\n" for name in names.split())
+
+
+@functools.cache
+def _generated() -> dict[str, _Function]:
+    families = _registers, _synchronization, _atomics, _integers, _arithmetic, _float16
+    return {function.name: function for each in (*families, _mathematics) for function in each()}
+
+
+@functools.cache
+def _written() -> str:
+    return read_ir("intrinsics.ll") + "".join(_c_declarations())
+
+
+@functools.cache
+def signatures() -> dict[str, Signature]:
+    """Every function that a kernel may call, by name."""
+    found = {name: function.signature for name, function in _generated().items()}
+    header = (
+        r"^(?:define|declare) (\{.*?\}|\w+) @((?:nvvm|ptx|check|scheduler|numba)[\w.]+)\((.*?)\)"
+    )
+    for result, name, parameters in re.findall(header, _written(), re.MULTILINE | re.DOTALL):
+        kinds = tuple(part.split()[0] for part in parameters.split(",") if part)
+        found[name] = Signature(result.replace(" ", ""), kinds)
+    return found
+
+
+def source(names: Iterable[str]) -> str:
+    """A module that defines these functions, among others."""
+    generated = _generated()
+    return _written() + "".join(str(generated[name]) for name in sorted(names) if name in generated)
