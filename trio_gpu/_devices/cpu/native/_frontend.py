@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import threading
 import weakref
@@ -22,12 +23,15 @@ from numba.core import types as core_types
 from numba.cuda import cgutils, codegen, compiler, cudaimpl, lowering, printimpl, types, utils
 from numba.cuda.core.callconv import CUDACallConv
 from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.core.funcdesc import ExternalFunctionDescriptor
 from numba.cuda.core.imputils import Registry
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import CUDATargetOptions
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.flags import CUDAFlags
+from numba.cuda.np import arrayobj
 from numba.cuda.target import CUDATargetContext, CUDATypingContext
+from numba.cuda.typing import make_concrete_template
 
 from ._layout import Fault
 from ._retarget import PRINTF
@@ -52,11 +56,44 @@ def _print(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return context.get_dummy_value()
 
 
+def _checked_flat(access: Any) -> Any:
+    """Add to an access through ``array.flat`` the bounds check that numba has no option for."""
+
+    def checked(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        size = arrayobj.iternext_numpy_getitem_flat(context, builder, signature, arguments[:1])
+        index = context.cast(builder, arguments[1], signature.args[1], types.intp)
+        _check_bounds(context, builder, index, size, 0)
+        return access(context, builder, signature, arguments)
+
+    return checked
+
+
+_FLAT = types.NumpyFlatType, types.Integer
+_overrides.lower(operator.getitem, *_FLAT)(_checked_flat(arrayobj.iternext_numpy_getitem))
+_overrides.lower(operator.setitem, *_FLAT, types.Any)(
+    _checked_flat(arrayobj.iternext_numpy_getitem_any)
+)
+
+
 class _Codegen(codegen.JITCUDACodegen):  # type: ignore[misc]
     def _create_empty_module(self, name: str) -> Any:
         module = ir.Module(name)
         module.triple, module.data_layout = codegen.CUDA_TRIPLE, nvvm._datalayout
         return module
+
+
+class _TypingContext(CUDATypingContext):  # type: ignore[misc]
+    def resolve_value_type(self, value: Any) -> Any:
+        # `cuda.declare_device` tells only numba's own contexts. Let the call compile here too: it
+        # is refused later, by name, where numba cannot wrap the refusal in an error of its own.
+        if isinstance(value, compiler.ExternFunction) and self._lookup_global(value) is None:
+            name, signature, context = value.name, value.sig, _target.target_context
+            self.insert_user_function(value, make_concrete_template(name, value, [signature]))
+            descriptor = ExternalFunctionDescriptor(
+                name, signature.return_type, signature.args, CUDACallConv(context)
+            )
+            context.insert_user_function(value, descriptor)
+        return super().resolve_value_type(value)
 
 
 class _TargetContext(CUDATargetContext):  # type: ignore[misc]
@@ -77,7 +114,7 @@ class _Target:
 
     @functools.cached_property
     def typing_context(self) -> Any:
-        return CUDATypingContext()
+        return _TypingContext()
 
     @functools.cached_property
     def target_context(self) -> Any:

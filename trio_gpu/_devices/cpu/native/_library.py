@@ -88,7 +88,10 @@ def _synchronization() -> Iterator[_Function]:
     yield _define("ptx.trap", "void", "", trap)
 
 
-def _atomics() -> Iterator[_Function]:
+def _memory() -> Iterator[_Function]:
+    clear = "call void @llvm.memset.p0.i64(ptr %a, i8 0, i64 %b, i1 false)"
+    yield _define("gpu.clear", "void", "ptr i64", clear)
+
     def update(name: str, operation: str, kind: str) -> _Function:
         body = f"%r = atomicrmw {operation} ptr %a, {kind} %b monotonic"
         return _define(name, kind, f"ptr {kind}", body)
@@ -203,7 +206,7 @@ def _float16() -> Iterator[_Function]:
     widen = "%h = bitcast i16 %a to half; {} = fpext half %h to float"
     narrow = "%h = fptrunc float {} to half; %r = bitcast half %h to i16"
     yield _define("ptx.cvt.f32.f16", "float", "i16", widen.format("%r"))
-    double = widen.format("%f") + "; %g = freeze float %f; %r = fpext float %g to double"
+    double = widen.format("%f") + "; %r = fpext float %f to double"
     yield _define("ptx.cvt.f64.f16", "double", "i16", double)
     yield _define("ptx.cvt.rn.f16.f32", "i16", "float", narrow.format("%a"))
     for bits in 8, 16, 32, 64:
@@ -251,7 +254,8 @@ def _mathematics() -> Iterator[_Function]:
             f"%sin = call {real} @sin{f}({real} %a); store {real} %sin, ptr %b;"
             f"%cos = call {real} @cos{f}({real} %a); store {real} %cos, ptr %c"
         )
-        yield _define(f"__nv_sincos{f}", "void", f"{real} ptr ptr", both)
+        both += "; %r = inttoptr i64 0 to ptr"  # numba declares it as returning None, a pointer
+        yield _define(f"__nv_sincos{f}", "ptr", f"{real} ptr ptr", both)
         for name in "rint", "round":
             body = (
                 f"%n = call {real} @llvm.{name}.f{bits}({real} %a);"
@@ -287,7 +291,7 @@ def _c_declarations() -> Iterator[str]:
 
 @functools.cache
 def _generated() -> dict[str, _Function]:
-    families = _registers, _synchronization, _atomics, _integers, _arithmetic, _float16
+    families = _registers, _synchronization, _memory, _integers, _arithmetic, _float16
     return {function.name: function for each in (*families, _mathematics) for function in each()}
 
 

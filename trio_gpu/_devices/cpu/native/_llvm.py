@@ -99,7 +99,9 @@ def emit(source: str, exports: Collection[str]) -> bytes:
 @functools.cache
 def scheduler_code() -> bytes:
     source = read_ir("scheduler.ll")
-    exports = {f"scheduler.{name}" for name in "run fault give_way barrier meet agreeing".split()}
+    exports = {
+        f"scheduler.{name}" for name in ["run", "fault", "give_way", "barrier", "meet", "agreeing"]
+    }
     # For the baseline processor, whose registers are those that a stack switch declares.
     with _machine(baseline=True) as machine, _linked([source], machine, exports) as module:
         _run_passes(module, machine, 2)

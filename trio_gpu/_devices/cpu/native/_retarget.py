@@ -36,6 +36,11 @@ def _typed(value: Any) -> str:
     return f"{value.type} {value.get_reference()}"
 
 
+def _is_long_array_of_zeros(value: Any) -> bool:
+    zeros = isinstance(value, ir.Constant) and value.constant is None
+    return zeros and isinstance(value.type, ir.ArrayType) and value.type.count > 8
+
+
 def _host_name(name: str) -> str:
     # LLVM would lower these for a GPU, or kill the process.
     if name in ("llvm.trap", "llvm.debugtrap"):
@@ -44,7 +49,7 @@ def _host_name(name: str) -> str:
 
 
 class Retargeter:
-    """Translates the modules of one kernel, and notes what they need."""
+    """Translates the modules of one kernel, its own first, and notes what they need."""
 
     def __init__(self, modules: list[Any], target_data: Any) -> None:
         self.library_calls: set[str] = set()
@@ -61,10 +66,14 @@ class Retargeter:
             if isinstance(variable, ir.GlobalVariable) and variable.initializer is not None
         }
         # Each function's arrays count once, as if all were inlined into one frame.
-        self._local_bytes = sum(map(self._local_array_bytes, functions))
-        if self._local_bytes > MAX_LOCAL_BYTES:
+        sizes = {function: self._local_array_bytes(function) for function in functions}
+        local_bytes = sum(sizes.values())
+        self._recursion_bytes = _STACK_MARGIN + sum(
+            size for function, size in sizes.items() if function.module is not modules[0]
+        )
+        if local_bytes > MAX_LOCAL_BYTES:
             raise ValueError(
-                f"the kernel's local arrays take {self._local_bytes} bytes, and a thread can have"
+                f"the kernel's local arrays take {local_bytes} bytes, and a thread can have"
                 f" {MAX_LOCAL_BYTES}: pass it a device array instead"
             )
 
@@ -110,7 +119,8 @@ class Retargeter:
     def _is_foreign(self, declaration: Any) -> bool:
         """Is it defined by another of the kernel's modules, by LLVM or by the C library?"""
         name = _host_name(declaration.name)
-        return name in self._defined or name.startswith("llvm.") or name == PRINTF
+        is_print = name == PRINTF and declaration.ftype.var_arg
+        return bool(name in self._defined or name.startswith("llvm.") or is_print)
 
     def _call(self, name: str, *arguments: str) -> str:
         self._declared.add(name)
@@ -177,6 +187,10 @@ class Retargeter:
         opname, operands = instruction.opname, instruction.operands
         if opname == "call":
             return self._translate_call(instruction)
+        if opname == "store" and _is_long_array_of_zeros(operands[0]):
+            # numba clears each local array with one store. LLVM takes minutes over a large one.
+            size = f"i64 {self._size(operands[0].type)}"
+            return self._call("gpu.clear", _typed(operands[1]), size)
         if opname in ("load", "store"):
             return self._alignment_check(instruction) + str(instruction)
         if opname == "alloca" and instruction.name.startswith("_cudapy_lmem"):
@@ -220,7 +234,7 @@ class Retargeter:
         if not isinstance(callee, ir.Function):
             raise refuse("calls through function pointers")
         if callee is call.function:
-            needed = f"i64 {self._local_bytes + _STACK_MARGIN}"
+            needed = f"i64 {self._recursion_bytes}"
             return f"{self._call('check.stack', needed)}\n{call}"
         if self._is_foreign(callee):
             return str(call)
