@@ -1,0 +1,73 @@
+"""The pytest plugin: the `gpu` and `gpu_device` fixtures, `--gpu`, and the `cuda` marker."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+
+import pytest
+import trio
+
+from ._context import GpuContext
+from ._devices import discovery
+from ._executor import open_gpu_executor
+from .testing._busy import KeepBusy
+
+try:
+    from pytest_trio import trio_fixture
+except ImportError:
+    trio_fixture = None
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("trio_gpu").addoption(
+        "--gpu",
+        choices=("auto", "cuda", "cpu"),
+        help="the device for the gpu fixture (default: TRIO_GPU_DEVICE, else auto)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "cuda: needs a real GPU; skipped without one, and fails under --gpu=cuda"
+    )
+
+
+def _device(config: pytest.Config) -> str:
+    kind, index = discovery.parse(config.getoption("--gpu"))
+    if kind == "auto":
+        return "cuda" if discovery.has_nvidia_gpu() else "cpu"
+    return f"cuda:{index}" if index else kind
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("cuda") is None:
+        return
+    if _device(item.config) == "cpu":
+        pytest.skip("needs a CUDA GPU")
+    if not discovery.has_nvidia_gpu():
+        pytest.fail("CUDA was asked for, but there is no NVIDIA GPU", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def gpu_device(pytestconfig: pytest.Config) -> str:
+    """The name of the device under test, for tests that open an executor of their own."""
+    return _device(pytestconfig)
+
+
+async def _open(gpu_device: str) -> AsyncIterator[GpuContext]:
+    """A GpuContext. Its running work keeps Trio busy, and its held work does not."""
+    async with open_gpu_executor(gpu_device) as context:
+        instrument = KeepBusy(context)
+        trio.lowlevel.add_instrument(instrument)
+        try:
+            yield context
+        finally:
+            trio.lowlevel.remove_instrument(instrument)
+
+
+def _missing() -> None:
+    pytest.fail("the gpu fixture needs pytest-trio: pip install pytest-trio", pytrace=False)
+
+
+gpu = pytest.fixture(_missing) if trio_fixture is None else trio_fixture(_open)

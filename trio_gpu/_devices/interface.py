@@ -167,6 +167,10 @@ class QueueGroup(ABC):
         """Quick. Never raises."""
 
     @abstractmethod
+    def check(self) -> None:
+        """Raise `DeviceFault` if there has been one. Quick."""
+
+    @abstractmethod
     def inject_fault(self) -> None: ...
 
 

@@ -1,0 +1,1 @@
+"""The CUDA device: numba compiles, and the driver API does the rest."""

@@ -1,0 +1,149 @@
+"""An array in device memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+
+from .._devices.signatures import numba_type
+from . import export
+from .layout import Layout, dimensions, layout_of
+
+if TYPE_CHECKING:
+    from .._runtime.host import Host
+
+
+class DeviceArray:
+    """A C-contiguous array on a device. Make one with `gpu.empty`, `zeros` or `to_device`.
+
+    Its memory is released when it, its views and the work queued on it are all gone.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_block", "_host", "_layout")
+    #: Keeps NumPy's operators from treating it as a sequence.
+    __array_ufunc__ = None
+
+    def __init__(self, host: Host, block: Any, address: int, layout: Layout) -> None:
+        self._host, self._block, self._address, self._layout = host, block, address, layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d DeviceArray has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DeviceArray]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.shape} {self.dtype} on {self._host.device.info.name}>"
+
+    def _view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        return DeviceArray(self._host, self._block, self._address + offset, layout_of(shape, dtype))
+
+    def __getitem__(self, index: SupportsIndex | slice) -> DeviceArray:
+        """A view of one row, `a[i]`, or of a run of rows, `a[i:j]`."""
+        if not self.shape:
+            raise IndexError("a 0-d DeviceArray cannot be indexed")
+        length, rest, stride = self.shape[0], self.shape[1:], self._layout.strides[0]
+        if isinstance(index, slice):
+            start, stop, step = index.indices(length)
+            if step != 1:
+                raise ValueError("a DeviceArray is contiguous, so its slices take no step")
+            return self._view(start * stride, (max(stop - start, 0), *rest), self.dtype)
+        if isinstance(index, bool) or not hasattr(index, "__index__"):
+            raise TypeError(f"a DeviceArray is indexed by a[i] or a[i:j], not by {index!r}")
+        row = operator.index(index)
+        if not -length <= row < length:
+            raise IndexError(f"index {row} is out of range for length {length}")
+        return self._view(row % length * stride, rest, self.dtype)
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        """A view with another shape. One length may be -1."""
+        lengths = dimensions(shape[0] if len(shape) == 1 else shape)
+        known = math.prod(length for length in lengths if length != -1)
+        fitted = lengths
+        if lengths.count(-1) == 1 and known > 0:
+            fitted = tuple(self.size // known if length == -1 else length for length in lengths)
+        if math.prod(fitted) != self.size or any(length < 0 for length in fitted):
+            raise ValueError(f"cannot reshape {self.shape} into {lengths}")
+        return self._view(0, fitted, self.dtype)
+
+    def view(self, dtype: npt.DTypeLike) -> DeviceArray:
+        """A view of the same bytes as another dtype. The last axis changes length to fit."""
+        item = layout_of((), np.dtype(dtype))
+        if item.dtype.shape:
+            raise TypeError(f"view it as {item.dtype.base}, and then reshape it")
+        shape = self.shape
+        if item.nbytes != self.dtype.itemsize:
+            row = shape[-1] * self.dtype.itemsize if shape else None
+            if row is None or row % item.nbytes:
+                raise ValueError(
+                    f"the last axis of {shape} {self.dtype} is no whole number of {item.dtype}"
+                )
+            shape = (*shape[:-1], row // item.nbytes)
+        if self._address % item.dtype.alignment and self.size:
+            raise ValueError(
+                f"this view does not start at a multiple of {item.dtype.alignment} bytes, so a "
+                f"GPU would fault reading it as {item.dtype}: copy it first with gpu.to_device"
+            )
+        return self._view(0, shape, item.dtype)
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError("a DeviceArray's values are on the device: use `await gpu.to_host(a)`")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        self._refuse()
+
+    def __bool__(self) -> NoReturn:
+        self._refuse()
+
+    def __reduce__(self) -> NoReturn:
+        self._refuse()
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba_type(self._layout.kind)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return export.cuda_array_interface(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is only exported in place: copy it with gpu.to_host")
+        return export.to_dlpack(self, stream, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return export.dlpack_device(self._host)

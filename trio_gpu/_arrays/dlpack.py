@@ -1,0 +1,65 @@
+"""The DLPack structures, as far as we read and write them."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+_READ_ONLY = 1
+_LETTERS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """None for those that NumPy lacks, such as bfloat16."""
+        if self.code not in _LETTERS or self.lanes != 1:
+            return None
+        try:
+            return np.dtype(f"{_LETTERS[self.code]}{self.bits // 8}")
+        except TypeError:
+            return None
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", Tensor),
+    )
+
+
+_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def open_capsule(capsule: object) -> tuple[Tensor, bool]:
+    """Its tensor, and whether that is read-only. The capsule stays its owner."""
+    name = _name(capsule)
+    address = _pointer(capsule, name)
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(address)
+        return managed.tensor, bool(managed.flags & _READ_ONLY)
+    return Tensor.from_address(address), False

@@ -1,0 +1,207 @@
+"""Copies between the host and the device.
+
+The device never touches the caller's ordinary memory. We copy it to or from pinned staging, and
+only while the call lasts; that is what makes cancelling safe.
+
+| size            | who copies it             | staging                         |
+|-----------------|---------------------------|---------------------------------|
+| up to `INLINE`  | the task                  | all at once                     |
+| up to `AT_ONCE` | threads, a piece each     | all at once                     |
+| larger          | threads, a piece at a time | `AT_ONCE`, as slots used in turn |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import trio
+
+from .._arrays.layout import layout_of
+from .._arrays.on_host import HostArray, pinned_block
+from .._runtime.lane import Fence, Lane
+from .._runtime.pool import ALIGNMENT, Block
+from .._scopes import plain_nursery
+
+INLINE = 1 << 20
+_PIECE = 4 << 20
+_SLOTS = 8
+AT_ONCE = _SLOTS * _PIECE
+
+
+class Download(NamedTuple):
+    #: What keeps the device memory valid.
+    owner: object
+    address: int
+    target: HostArray
+
+
+async def allocate(lane: Lane, nbytes: int) -> Block:
+    memory = lane.scheduler.memory
+    block = await memory.take(lane, nbytes, memory.account)
+    lane.check()
+    return block
+
+
+def _put(staging: Block, offset: int, source: HostArray) -> None:
+    if source.dtype.names:
+        source = source.view(layout_of((), source.dtype).raw)
+    np.ndarray(source.shape, source.dtype, staging.span.view, offset)[...] = source
+
+
+def _get(staging: Block, offset: int, target: HostArray) -> None:
+    if target.dtype.names:
+        target = target.view(layout_of((), target.dtype).raw)
+    target[...] = np.ndarray(target.shape, target.dtype, staging.span.view, offset)
+
+
+def _pieces(array: HostArray, offset: int = 0) -> Iterator[tuple[int, HostArray]]:
+    """Views of at most `_PIECE` bytes that cover it, each with its offset in C order."""
+    if array.nbytes <= _PIECE:
+        yield offset, array
+    elif array.flags.c_contiguous:
+        flat = array.reshape(-1).view(np.uint8)
+        for start in range(0, flat.size, _PIECE):
+            yield offset + start, flat[start : start + _PIECE]
+    else:
+        row = array.nbytes // len(array)
+        if row > _PIECE:
+            for index in range(len(array)):
+                yield from _pieces(array[index, ...], offset + index * row)
+        else:
+            for start in range(0, len(array), _PIECE // row):
+                yield offset + start * row, array[start : start + _PIECE // row]
+
+
+async def _copy(
+    lane: Lane,
+    move: Callable[[Block, int, HostArray], None],
+    staging: Block,
+    offset: int,
+    array: HostArray,
+) -> None:
+    if array.nbytes <= INLINE:
+        move(staging, offset, array)
+        return
+    jobs = lane.scheduler.jobs
+    async with plain_nursery() as nursery:
+        for start, piece in _pieces(array, offset):
+            nursery.start_soon(jobs.in_thread, jobs.copiers, move, staging, start, piece)
+
+
+async def upload(lane: Lane, owner: object, address: int, source: HostArray) -> None:
+    nbytes = source.nbytes
+    if not nbytes:
+        return
+    held: object = None if source.base is None else pinned_block(lane.host, source)
+    if held is not None:
+        start = source.ctypes.data
+    elif nbytes <= INLINE:
+        held = staging = lane.admission.stage_now(nbytes) or await lane.admission.stage(nbytes)
+        _put(staging, 0, source)
+        start = staging.address
+    elif nbytes <= AT_ONCE:
+        held = staging = await lane.admission.stage(nbytes)
+        await _copy(lane, _put, staging, 0, source)
+        start = staging.address
+    else:
+        await _upload_in_pieces(lane, owner, address, source)
+        return
+    if not lane.ready():
+        await lane.admission.admit()
+    lane.queue.upload(address, start, nbytes)
+    lane.add(1, (owner, held))
+
+
+async def download_small(lane: Lane, owner: object, address: int, target: HostArray) -> None:
+    """`download` of one array of 1 to `INLINE` bytes, with less to do."""
+    nbytes = target.nbytes
+    staging = lane.admission.stage_now(nbytes) or await lane.admission.stage(nbytes)
+    if not lane.ready():
+        await lane.admission.admit()
+    lane.queue.download(staging.address, address, nbytes)
+    lane.add(1, (owner, staging))
+    await lane.checkpoint()
+    _get(staging, 0, target)
+
+
+async def download(lane: Lane, downloads: Sequence[Download]) -> None:
+    """Wait for all queued work and for these copies, as one checkpoint."""
+    staged, large, size = [], [], 0
+    for owner, address, target in downloads:
+        if not target.nbytes:
+            continue
+        if (pinned := pinned_block(lane.host, target)) is not None:
+            await lane.admission.admit()
+            lane.queue.download(target.ctypes.data, address, target.nbytes)
+            lane.add(1, (owner, pinned))
+        elif size + target.nbytes <= AT_ONCE and not large:
+            staged.append((size, owner, address, target))
+            size += -(-target.nbytes // ALIGNMENT) * ALIGNMENT
+        else:
+            large.append((owner, address, target))
+    if staged:
+        staging = await lane.admission.stage(size)
+        for offset, owner, address, target in staged:
+            await lane.admission.admit()
+            lane.queue.download(staging.address + offset, address, target.nbytes)
+            lane.add(1, (owner, staging))
+        await lane.checkpoint()
+        for offset, _, _, target in staged:
+            await _copy(lane, _get, staging, offset, target)
+        del staging  # the large ones need staging too
+    elif large:
+        lane.scheduler.checkpoints += 1  # its pieces do the waiting
+    else:
+        lane.check()
+        await lane.checkpoint()
+    for owner, address, target in large:
+        await _download_in_pieces(lane, owner, address, target)
+
+
+async def _in_slots(lane: Lane, serve: Callable[[Block, int], Awaitable[None]]) -> None:
+    """Run a task for each slot. Other tasks' work waits, so the pieces act as one copy."""
+    staging = await lane.admission.stage(AT_ONCE)
+    await lane.admission.admit()
+    lane.reserved = True
+    try:
+        async with plain_nursery() as nursery:
+            for slot in range(0, AT_ONCE, _PIECE):
+                nursery.start_soon(serve, staging, slot)
+    finally:
+        lane.reserved = False
+        lane.scheduler.attend(lane)
+
+
+async def _upload_in_pieces(lane: Lane, owner: object, address: int, source: HostArray) -> None:
+    pieces, jobs = _pieces(source), lane.scheduler.jobs
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(staging: Block, slot: int) -> None:
+        sent: Fence | None = None
+        for offset, piece in pieces:
+            if sent is not None:
+                await lane.reach(sent)
+            await jobs.in_thread(jobs.copiers, _put, staging, slot, piece)
+            await lane.admission.admit(reserver=True)
+            lane.queue.upload(address + offset, staging.address + slot, piece.nbytes)
+            lane.add(1, (owner, staging))
+            sent = lane.mark()
+
+    await _in_slots(lane, serve)
+
+
+async def _download_in_pieces(lane: Lane, owner: object, address: int, target: HostArray) -> None:
+    pieces, jobs = _pieces(target), lane.scheduler.jobs
+
+    @trio.lowlevel.enable_ki_protection
+    async def serve(staging: Block, slot: int) -> None:
+        for offset, piece in pieces:
+            await lane.admission.admit(reserver=True)
+            lane.queue.download(staging.address + slot, address + offset, piece.nbytes)
+            lane.add(1, (owner, staging))
+            await lane.reach(lane.mark())
+            await jobs.in_thread(jobs.copiers, _get, staging, slot, piece)
+
+    await _in_slots(lane, serve)

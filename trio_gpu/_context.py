@@ -1,0 +1,293 @@
+"""`GpuContext`: the calls, each a Trio checkpoint, and the scopes that make more contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, NoReturn, SupportsIndex, TypeVar, TypeVarTuple, overload
+
+import numpy.typing as npt
+import trio
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
+
+from . import _graph
+from ._arrays.device_array import DeviceArray
+from ._arrays.layout import parse_layout
+from ._calls import arrays, guests, launching
+from ._devices.interface import DeviceFault, DeviceInfo
+from ._graph import Graph
+from ._runtime.lane import Lane
+from ._scopes import wait_at_exit
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+E = TypeVar("E")
+Args = TypeVarTuple("Args")
+
+_Shape = SupportsIndex | Sequence[SupportsIndex]
+_Job = Callable[["GpuContext"], Awaitable[A]]
+
+
+@dataclass(frozen=True)
+class GpuStatistics:
+    """The state of a whole executor, forks included."""
+
+    #: Waits asked for, and real waits made.
+    checkpoints: int
+    syncs: int
+    launches: int
+    #: Tasks waiting now: at a checkpoint, or for memory or a place in a queue.
+    tasks_waiting: int
+    #: Bytes in use by arrays or queued work, not those that are merely pooled.
+    device_bytes: int
+    pinned_bytes: int
+
+
+class GpuContext:
+    """One ordered queue of GPU work, shared by any number of tasks."""
+
+    __slots__ = ("__weakref__", "_lane")
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+
+    def __repr__(self) -> str:
+        return f"<GpuContext {self._lane.name!r} on {self.device.name}>"
+
+    @property
+    def device(self) -> DeviceInfo:
+        return self._lane.host.device.info
+
+    @property
+    @enable_ki_protection
+    def stream(self) -> Any:
+        """Its numba.cuda stream, for `kernel[grid, block, gpu.stream](...)`."""
+        lane = self._lane
+        if lane.closed:
+            raise lane.refusal()
+        stream = lane.queue.numba_stream()
+        try:
+            lane.expose()
+        except DeviceFault as fault:
+            lane.scheduler.fail(fault)
+            raise lane.refusal() from fault.__cause__
+        return stream
+
+    @enable_ki_protection
+    async def _call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
+        """Yield first, so that a cancelled call has done nothing."""
+        await checkpoint()
+        lane = self._lane
+        lane.check()
+        try:
+            return await call(lane, *args)
+        except DeviceFault as fault:
+            raise await lane.scheduler.noticed(fault) from fault.__cause__
+
+    @enable_ki_protection
+    async def _waiting_call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
+        """For calls that are sure to yield later, in their wait."""
+        await checkpoint_if_cancelled()
+        lane = self._lane
+        lane.check()
+        try:
+            return await call(lane, *args)
+        except DeviceFault as fault:
+            raise await lane.scheduler.noticed(fault) from fault.__cause__
+
+    async def synchronize(self) -> None:
+        """Wait for everything queued on this context so far, by any task and any route."""
+        await self._waiting_call(Lane.checkpoint)
+
+    async def empty(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
+        """A new array on the device, holding whatever its memory held before."""
+        return await self._call(arrays.empty, parse_layout(shape, dtype))
+
+    async def zeros(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
+        """A new array of zeros on the device."""
+        return await self._call(arrays.zeros, parse_layout(shape, dtype))
+
+    async def pinned_empty(self, shape: _Shape, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+        """Host memory that the device copies directly.
+
+        It is in use from a call that names it until this context's next completed wait.
+        """
+        return await self._call(arrays.pinned_empty, parse_layout(shape, dtype))
+
+    async def to_device(self, data: object, *, out: object = None) -> DeviceArray:
+        """Queue a copy of an array (on the host or the device) or of a bytes-like (as uint8).
+
+        A scalar fills `out`. Ordinary host memory may be changed as soon as this returns.
+        """
+        return await self._call(arrays.to_device, data, out)
+
+    async def to_host(self, array: object, *, out: object = None) -> npt.NDArray[Any]:
+        """Queue a copy to the host, and wait as `synchronize` does."""
+        return await self._waiting_call(arrays.to_host, array, out)
+
+    async def prepare(self, kernel: object, *args: object) -> None:
+        """Compile and load a kernel for such arguments, and run nothing."""
+        await self._call(launching.prepare, kernel, args)
+
+    async def launch(
+        self, kernel: object, *args: object, grid: _Shape, block: _Shape, shared_bytes: int = 0
+    ) -> None:
+        """Queue a `@cuda.jit` kernel, whose arrays are on the device."""
+        await self._call(launching.launch, kernel, args, grid, block, shared_bytes)
+
+    async def run(
+        self, kernel: object, *args: object, grid: _Shape, block: _Shape, shared_bytes: int = 0
+    ) -> None:
+        """Launch and wait. NumPy arrays are copied up, and the writable ones back."""
+        await self._waiting_call(launching.run, kernel, args, grid, block, shared_bytes)
+
+    async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
+        """Call `fn` in a thread, with our stream current for PyTorch and CuPy; wait for its work."""
+        return await self._waiting_call(guests.run_sync, fn, args)
+
+    async def capture(
+        self, async_fn: Callable[[GpuContext, *Args], Awaitable[object]], *args: *Args
+    ) -> Graph:
+        """Call `async_fn(recorder, *args)`, and build the work that it asks for into a graph."""
+        await checkpoint()
+        self._lane.check()
+        recording = _graph.RecordingLane(self._lane)
+        try:
+            await async_fn(_Recorder(recording), *args)
+        finally:
+            recording.closed = True
+        return await self._call(_graph.build, recording)
+
+    async def replay(self, graph: Graph) -> None:
+        """Queue a graph, like one launch."""
+        await self._call(_graph.replay, graph)
+
+    @overload
+    async def gather(self, a: _Job[A], /, *, overlap: bool = False) -> tuple[A]: ...
+    @overload
+    async def gather(self, a: _Job[A], b: _Job[B], /, *, overlap: bool = False) -> tuple[A, B]: ...
+    @overload
+    async def gather(
+        self, a: _Job[A], b: _Job[B], c: _Job[C], /, *, overlap: bool = False
+    ) -> tuple[A, B, C]: ...
+    @overload
+    async def gather(
+        self, a: _Job[A], b: _Job[B], c: _Job[C], d: _Job[D], /, *, overlap: bool = False
+    ) -> tuple[A, B, C, D]: ...
+    @overload
+    async def gather(
+        self,
+        a: _Job[A],
+        b: _Job[B],
+        c: _Job[C],
+        d: _Job[D],
+        e: _Job[E],
+        /,
+        *,
+        overlap: bool = False,
+    ) -> tuple[A, B, C, D, E]: ...
+    @overload
+    async def gather(self, *async_fns: _Job[A], overlap: bool = False) -> tuple[A, ...]: ...
+
+    async def gather(self, *async_fns: _Job[Any], overlap: bool = False) -> tuple[Any, ...]:
+        """Call each function with a context, concurrently, and return their results in order.
+
+        They share this context, or with `overlap=True` each gets a fork of it.
+        """
+        for async_fn in async_fns:
+            if not callable(async_fn):
+                raise TypeError(
+                    f"gather takes functions of a context, such as `lambda gpu: job(gpu, x)`, "
+                    f"not {async_fn!r}"
+                )
+        await checkpoint_if_cancelled()
+        self._lane.check()
+        results: list[Any] = [None] * len(async_fns)
+
+        async def serve(index: int, async_fn: _Job[Any]) -> None:
+            if overlap:
+                async with self.fork() as fork:
+                    results[index] = await async_fn(fork)
+            else:
+                results[index] = await async_fn(self)
+            self._lane.coalescer.stirred = True  # the caller is about to carry on
+
+        async with trio.open_nursery() as nursery:
+            for index, async_fn in enumerate(async_fns):
+                name = getattr(async_fn, "__name__", "<lambda>")
+                name = f"job {index}" if name == "<lambda>" else name
+                nursery.start_soon(serve, index, async_fn, name=name)
+        return tuple(results)
+
+    def fork(self, *, abandon_on_cancel: bool = False) -> AbstractAsyncContextManager[GpuContext]:
+        """A context with a stream of its own, whose work starts after what this one has queued.
+
+        Leaving the block waits for that work, unless it is cancelled and `abandon_on_cancel`.
+        """
+        return _Fork(self, abandon_on_cancel)
+
+    @enable_ki_protection
+    def statistics(self) -> GpuStatistics:
+        scheduler = self._lane.scheduler
+        for lane in scheduler.host.exposed.copy():
+            lane.release_limbo()
+        return GpuStatistics(
+            checkpoints=scheduler.checkpoints,
+            syncs=scheduler.syncs,
+            launches=scheduler.counters.launches,
+            tasks_waiting=scheduler.waiting(),
+            device_bytes=scheduler.memory.account.used,
+            pinned_bytes=scheduler.staging.account.used + scheduler.pinned.account.used,
+        )
+
+
+class _Recorder(GpuContext):
+    __slots__ = ()
+
+    @property
+    def stream(self) -> NoReturn:
+        _graph.refuse("work queued by hand")
+
+    async def _waiting_call(self, call: Callable[..., Awaitable[A]], *args: object) -> NoReturn:
+        self._lane.check()
+        _graph.refuse("a call that waits")
+
+    async def replay(self, graph: Graph) -> NoReturn:
+        _graph.refuse("a replay")
+
+    def fork(self, *, abandon_on_cancel: bool = False) -> NoReturn:
+        _graph.refuse("a fork, which waits when it ends,")
+
+
+class _Fork:
+    __slots__ = ("_abandon", "_lane", "_parent")
+
+    def __init__(self, parent: GpuContext, abandon: bool) -> None:
+        self._parent, self._abandon = parent, abandon
+
+    @enable_ki_protection
+    async def __aenter__(self) -> GpuContext:
+        if hasattr(self, "_lane"):
+            raise RuntimeError("a fork is entered only once: call gpu.fork() again")
+        self._lane = await self._parent._call(self._parent._lane.scheduler.open_lane)
+        return GpuContext(self._lane)
+
+    @enable_ki_protection
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        lane = self._lane
+        try:
+            lane.close()
+        except DeviceFault as fault:
+            lane.scheduler.fail(fault)
+        if not lane.finished.is_set():
+            await wait_at_exit(lane.finished.wait, error, abandon=self._abandon)
+        if error is None:
+            await checkpoint()
+            if lane.stranded:
+                raise lane.refusal()

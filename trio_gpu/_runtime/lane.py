@@ -1,0 +1,394 @@
+"""The runtime's side of one context: a queue, what its work still uses, and who waits for it.
+
+To queue work, a task first gets all the memory that it needs. Then, with no other `await`:
+
+    if not lane.ready():
+        await lane.admission.admit()
+    lane.queue.copy(...)
+    lane.add(1, blocks)
+
+`add` puts the blocks in `keep`. The next `Fence` takes them over, and lets go once the device has
+passed it. That reference is all that stops memory from being reused too early.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from threading import get_ident
+from time import perf_counter
+from typing import TYPE_CHECKING, Protocol
+
+import outcome
+import trio
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+from .._devices.interface import Queue
+from .admission import EASY, Admission
+from .batch import Batch
+from .coalescer import Coalescer
+from .pool import Block
+
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
+
+
+class Hold(Protocol):
+    active: bool
+
+
+class Counters:
+    launches = 0
+
+
+class Fence:
+    """A marker in the queue, with whatever is waiting for the work before it."""
+
+    __slots__ = ("after", "done", "holds", "keep", "marker", "places", "since", "waiters")
+
+    def __init__(self, lane: Lane) -> None:
+        self.marker = lane.queue.mark()
+        self.keep, self.after, self.places = lane.keep, lane.after, lane.unfenced + 1
+        self.holds = lane.holds
+        #: Not None while the background task is waiting for it, which is what makes it a sync.
+        self.waiters: dict[Task, None] | None = None
+        self.since = 0.0
+        self.done = False
+
+
+def _wait_among(task: Task, waiters: dict[Task, None]) -> Awaitable[object]:
+    def leave(_: object) -> Abort:
+        del waiters[task]
+        return Abort.SUCCEEDED
+
+    return wait_task_rescheduled(leave)
+
+
+class Lane:
+    def __init__(self, scheduler: Scheduler, queue: Queue, name: str) -> None:
+        self.scheduler, self.queue, self.name = scheduler, queue, name
+        self.host, self.gate = scheduler.host, scheduler.host.gate
+        self._thread, self.counters = scheduler.thread, scheduler.counters
+        self.coalescer: Coalescer[Task] = Coalescer()
+        self.admission = Admission(self)
+        #: Whether tasks may be parked in `admission`.
+        self.crowded = False
+        #: Whether a copy in many pieces has the queue to itself.
+        self.reserved = False
+
+        self.fences: deque[Fence] = deque()
+        #: Of the work since the last fence: what it uses, what to do after it, and its places.
+        self.keep: set[object] = set()
+        self.after: list[Callable[[], None]] = []
+        self.unfenced = 0
+        self.load = 0
+        #: Dropped memory that work queued by hand may use. Any thread may add to it.
+        self.limbo: list[Block] = []
+
+        #: Whether there is a batch or a leader, which must be queued before anything else.
+        self.deferred = False
+        self.batch: Batch | None = None
+        self.batched_bytes = 0
+        self._leaders: list[Lane] = []
+
+        self._awaited = 0
+        self._awaited_since = 0.0
+        self._candidate: Fence | None = None
+        self._sync: Fence | None = None
+
+        self.holds: tuple[Hold, ...] = ()
+        #: How many `run_sync` calls have the stream.
+        self.guests = 0
+        self.closed = self.stranded = False
+        self._hand_work_fenced = False
+        self.finished = trio.Event()
+
+    # Queueing and waiting.
+
+    def check(self) -> None:
+        """Every call starts here, and comes back here after anything that it waited for."""
+        if self.closed or get_ident() != self._thread:
+            raise self.refusal()
+        self.coalescer.stirred = True
+
+    def refusal(self) -> Exception:
+        if not self.closed:
+            return RuntimeError(
+                "this GpuContext belongs to a Trio run in another thread: open an executor in "
+                "this one. Arrays can be shared between the two."
+            )
+        if self.scheduler.fault is not None and not self.scheduler.left:
+            return self.scheduler.broken()
+        return trio.ClosedResourceError("this GpuContext was closed when its `async with` ended")
+
+    def ready(self, flush: bool = True) -> bool:
+        """Whether work can surely be queued now. Valid until the next `await`."""
+        if self.scheduler.load >= EASY or self.gate.closed or self.reserved or self.closed:
+            return False
+        if self.deferred and flush:
+            self.flush()
+        return True
+
+    def add(self, places: int, used: Iterable[object] = ()) -> None:
+        self.unfenced += places
+        self.load += places
+        self.scheduler.load += places
+        self.keep.update(used)
+
+    def checkpoint(self) -> Awaitable[object]:
+        """Wait for all that is queued, sharing the sync with other tasks."""
+        scheduler, task = self.scheduler, current_task()
+        scheduler.checkpoints += 1
+        group = self.coalescer.join(task)
+        if self not in scheduler.attention:
+            scheduler.attend(self)
+        if scheduler.tracer is not None:
+            return scheduler.tracer.wait(self.name, _wait_among(task, group))
+        return _wait_among(task, group)
+
+    async def reach(self, fence: Fence) -> None:
+        """Wait for one fence, at once and alone: for the pieces of a large copy."""
+        self.check()
+        if not fence.done:
+            task, waiters = current_task(), self._await(fence)
+            waiters[task] = None
+            self.scheduler.attend(self)
+            await _wait_among(task, waiters)
+
+    def follow(self, leader: Lane) -> None:
+        """Order later work after the leader's. If the gate is closed, that is deferred."""
+        if leader.load or leader in self.host.exposed:
+            self._leaders.append(leader)
+            self.deferred = True
+            self.add(1)
+            if not self.gate.closed:
+                self.flush()
+
+    def follow_stream(self, stream: int) -> None:
+        if stream != self.queue.handle:
+            self.queue.follow_stream(stream)
+            self.add(1)
+
+    def expose(self) -> None:
+        """Work that we know nothing of may be queued from now on."""
+        self.host.exposed.add(self)
+        if self.deferred:
+            self.flush()
+
+    def uses(self, block: object) -> bool:
+        """Whether unfinished work may touch the block. Any thread may ask."""
+        return block in self.keep or any(block in fence.keep for fence in self.fences.copy())
+
+    # Fences. Placing one needs the gate open; polling does not.
+
+    def flush(self) -> None:
+        self.deferred = False
+        if self.batch is not None:
+            batch, self.batch = self.batch, None
+            batch.send(self.queue)
+        while self._leaders:
+            leader = self._leaders.pop()
+            leader.poll()
+            if leader.unfenced or leader in self.host.exposed:
+                leader.mark()
+            if leader.fences:
+                self.queue.follow(leader.fences[-1].marker)
+                self.after.append(leader.poll)  # if one of its kernels raised, so do our waits
+
+    def mark(self) -> Fence:
+        if self.deferred:
+            self.flush()
+        # Limbo is emptied first. Whatever any thread queued before it dropped those blocks is
+        # then sure to lie before the marker.
+        if self.limbo:
+            self.keep.update(self._empty_limbo())
+        fence = Fence(self)
+        self.fences.append(fence)
+        self.keep, self.after, self.unfenced = set(), [], 0
+        self.load += 1
+        self.scheduler.load += 1
+        return fence
+
+    def _empty_limbo(self) -> list[Block]:
+        blocks = []
+        try:
+            while True:
+                blocks.append(self.limbo.pop())
+        except IndexError:
+            return blocks
+
+    def release_limbo(self) -> None:
+        """Any thread may call this."""
+        blocks = self._empty_limbo()
+        if blocks and not self.queue.idle():
+            self.limbo.extend(blocks)
+
+    def _await(self, fence: Fence, *, counted: bool = True) -> dict[Task, None]:
+        if fence.waiters is None:
+            fence.waiters = {}
+            fence.since = self._awaited_since = perf_counter()
+            self._awaited += 1
+            self.scheduler.syncs += counted
+        return fence.waiters
+
+    def poll(self) -> None:
+        fences, queue, scheduler = self.fences, self.queue, self.scheduler
+        while fences and not self.stranded and queue.passed(fences[0].marker):
+            fence = fences[0]
+            # One of these may find that a kernel raised. The waiters must then still be here.
+            actions, fence.after = fence.after, []
+            for action in actions:
+                action()
+            if fence.done:
+                continue  # an action polled a lane that polled this one
+            fences.popleft()
+            queue.recycle(fence.marker)
+            self.load -= fence.places
+            scheduler.load -= fence.places
+            fence.done = True
+            fence.keep.clear()
+            if fence.waiters is not None:
+                self._release(fence, fence.waiters)
+            scheduler.retired(self)
+            if self._awaited or self.closed or self.crowded or self.coalescer.waiters:
+                scheduler.attend(self)
+
+    def _release(self, fence: Fence, waiters: dict[Task, None]) -> None:
+        fence.waiters = None
+        self._awaited -= 1
+        for task in waiters:
+            reschedule(task)
+        if fence is self._sync:
+            self._sync = None
+        if self.scheduler.tracer is not None:
+            self.scheduler.tracer.sync(self.name, fence.since, len(waiters))
+
+    def reap(self, least: int = 0) -> None:
+        """Let go of finished work without waiting, and make it possible to do so again."""
+        if not self.gate.closed and (self.unfenced > least or self.limbo):
+            self.mark()
+        self.poll()
+
+    def hurry(self) -> bool:
+        """Somebody needs what this lane's work holds. Says whether there is any such work."""
+        if not (self.load or self.limbo):
+            return bool(self.coalescer.waiters)
+        if not self._awaited and not self.gate.closed:
+            self._await(self.fences[0] if self.fences else self.mark())
+            self.scheduler.attend(self)
+        return True
+
+    def _place_candidate(self) -> None:
+        self._candidate = self.mark()
+        self.coalescer.unmarked = False
+
+    def begin_sync(self) -> None:
+        if self.coalescer.unmarked:
+            self._place_candidate()
+        fence, self._candidate = self._candidate, None
+        assert fence is not None
+        self._await(fence)
+        fence.waiters = waiters = self.coalescer.begin_sync()
+        self._sync = fence
+        self.batched_bytes = 0
+        if fence.done:
+            self._release(fence, waiters)
+
+    # The background task's side.
+
+    def step(self) -> bool:
+        """One round's work. Says whether it needs the next round too."""
+        if self._awaited:
+            self.poll()
+        again = False
+        if self.gate.closed:
+            self.scheduler.gated.add(self)
+        else:
+            if self.deferred:
+                self.flush()
+            coalescer = self.coalescer
+            if coalescer.waiters:
+                again = not coalescer.tick()
+                if self._sync is None:
+                    if not again:
+                        self.begin_sync()
+                        self.poll()
+                    elif coalescer.unmarked:
+                        self._place_candidate()
+            elif self.scheduler.starved:
+                self.scheduler.nudge()  # it may have counted on waiters who have since left
+            if self.crowded:
+                again |= self.admission.step()
+            if self.closed:
+                self._wind_down()
+        if self._awaited:
+            since, scheduler = self._awaited_since, self.scheduler
+            if perf_counter() - since < scheduler.poll_time:
+                return True
+            scheduler.watcher.watch(self, self.queue, self.fences[0].marker, since)
+        return again
+
+    def waiting(self) -> int:
+        at_fences = sum(len(fence.waiters or ()) for fence in self.fences.copy())
+        return at_fences + len(self.coalescer.waiters) + self.admission.waiting()
+
+    def running(self) -> bool:
+        """Whether it has work that will end by itself, and that nobody has yet seen end."""
+        for fence in self.fences:
+            if any(hold.active for hold in fence.holds):
+                return False
+            if fence.waiters is not None:
+                return True
+            if not self.queue.passed(fence.marker):
+                return True
+        return not any(hold.active for hold in self.holds) and not self.queue.idle()
+
+    # The end.
+
+    def close(self) -> None:
+        """Take no more work. `finished` is set when the queued work is done."""
+        self.closed = True
+        if self.crowded:
+            self.admission.wake_all()
+        if not self.gate.closed:
+            self._wind_down()
+        if not self.finished.is_set():
+            self.scheduler.attend(self)
+
+    def _wind_down(self) -> None:
+        if self.guests or self.coalescer.waiters or self.finished.is_set():
+            return
+        ours = bool(self.unfenced)
+        if ours or (self in self.host.exposed and not self._hand_work_fenced):
+            self._hand_work_fenced = True
+            self._await(self.mark(), counted=ours)
+        elif self.fences:
+            self._await(self.fences[-1])
+        else:
+            self.scheduler.lanes.discard(self)
+            self.let_go()
+            self.finished.set()
+            self.scheduler.nudge()
+
+    def strand(self) -> None:
+        """The executor is broken or abandoned: nobody will look after this lane any more."""
+        self.closed = self.stranded = True
+        self.deferred, self.batch = False, None
+        for waiters in (self.coalescer.waiters, *(fence.waiters or {} for fence in self.fences)):
+            while waiters:
+                reschedule(waiters.popitem()[0], outcome.Error(self.refusal()))
+        self.admission.wake_all()
+        self.finished.set()
+
+    def let_go(self) -> None:
+        """Once the queue is idle for good. Any thread may call this."""
+        self.host.lanes.discard(self)
+        self.host.exposed.discard(self)
+        for fence in self.fences:
+            fence.keep.clear()
+            fence.after.clear()
+        self.fences.clear()
+        self.keep.clear()
+        self.after.clear()
+        self.limbo.clear()
+        self.scheduler.give_back(self.queue)

@@ -1,0 +1,59 @@
+"""Trio scopes that keep our own tasks and waits out of the caller's sight."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def plain_nursery() -> AsyncIterator[trio.Nursery]:
+    """For tasks that the caller did not start: an exception comes out as itself, not in a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+        return
+    except BaseExceptionGroup as group:
+        error = max(group.exceptions, key=_urgency)
+    try:
+        raise error
+    finally:
+        del error  # or this frame, its traceback and the arrays in it would form a cycle
+
+
+def _urgency(error: BaseException) -> int:
+    return 0 if isinstance(error, trio.Cancelled) else 1 if isinstance(error, Exception) else 2
+
+
+def _interrupted(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)
+
+
+async def wait_at_exit(
+    wait: Callable[[], Awaitable[object]], error: BaseException | None, *, abandon: bool
+) -> None:
+    """A block's last wait. `error` is what its body raised, which cancellation must not replace."""
+    if abandon:
+        try:
+            if not _interrupted(error):
+                await wait()
+        except trio.Cancelled:
+            if error is None:
+                raise
+        return
+    interrupted = False
+    with trio.CancelScope(shield=True):
+        while True:
+            try:
+                await wait()
+                break
+            except KeyboardInterrupt:
+                interrupted = True
+    if interrupted:
+        raise KeyboardInterrupt
