@@ -221,6 +221,22 @@ def store_block(typing_context: Any, array: Any, offset: Any, block: Any) -> Any
     return types.void(array, types.int64, BLOCK), generate
 
 
+@intrinsic
+def _store_word(typing_context: Any, array: Any, offset: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = _pointer(builder, _data(context, builder, array, values[0]), values[1], I32)
+        builder.store(values[2], pointer, align=4)
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, types.uint32), generate
+
+
+@unrolled
+def computed_once(word: Word) -> Word:
+    """The same word. To save a register, NVVM would otherwise work it out anew inside loops."""
+    return word.permute(0, 0x3210)
+
+
 @unrolled
 def byteswap(word: Word) -> Word:
     return word.byteswap()
@@ -287,7 +303,14 @@ def store_bytes(array: Any, offset: int, block: Any, count: int) -> None:
     """Write a block's first `count` bytes, 0 to 16, to a uint8 array at any alignment."""
     if count == 16 and (address_of(array) + offset) & 15 == 0:
         store_block(array, offset, block)
-    else:
-        for n in range(count):
-            array[offset + n] = block[0]
+        return
+    end = offset + count
+    while offset < end:
+        if (address_of(array) + offset) & 3 == 0 and offset + 4 <= end:
+            _store_word(array, offset, block[0])
+            block = block[1:] + block[:1]
+            offset += 4
+        else:
+            array[offset] = block[0]
             block = _drop_byte(block)
+            offset += 1

@@ -1,0 +1,155 @@
+import random
+
+import numpy as np
+import pytest
+
+import trio_gpu
+from trio_gpu.crypto import AESGCM, InvalidTag, _nonces, _pipeline
+
+from .ciphers import KEY, LENGTHS, flip, seal
+from .hashing import contents, noise
+
+CIPHER = AESGCM(KEY)
+
+
+def counting(count):
+    return [n.to_bytes(12) for n in range(count)]
+
+
+def rows(count, width, seed=0):
+    return np.frombuffer(noise(count * width, seed), np.uint8).reshape(count, width)
+
+
+def seal_each(nonces, messages, associated=None):
+    extras = [None] * len(messages) if associated is None else associated
+    return [
+        seal(bytes(message), None if extra is None else bytes(extra), bytes(nonce))
+        for nonce, message, extra in zip(nonces, messages, extras, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("piece", [16 << 10, 16 << 20])
+async def test_any_mix_of_sizes(gpu, monkeypatch, piece):
+    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    chance = random.Random(1)
+    lengths = [*LENGTHS, 0, 0, *chance.choices(range(100), k=30)]
+    chance.shuffle(lengths)
+    messages = [noise(length, n) for n, length in enumerate(lengths)]
+    nonces = [noise(chance.choice([8, 12, 12, 16, 128]), n) for n in range(len(lengths))]
+    associated = [chance.choice([None, b"", noise(5), noise(5000), noise(20_001)]) for _ in lengths]
+    sealed = await CIPHER.encrypt_many(gpu, nonces, messages, associated)
+    assert sealed == seal_each(nonces, messages, associated)
+    assert await CIPHER.decrypt_many(gpu, nonces, sealed, associated) == messages
+
+
+@pytest.mark.parametrize("width", [0, 1, 16, 100, 4096, 9001])
+@pytest.mark.parametrize("on_device", [False, True])
+async def test_rows(gpu, width, on_device):
+    given = [rows(11, 12, 1), rows(11, width), rows(11, 7, 2)]
+    expected, plain = b"".join(seal_each(*given)), given[1].tobytes()
+    nonces, messages, associated = [await gpu.to_device(a) if on_device else a for a in given]
+    sealed = await CIPHER.encrypt_many(gpu, nonces, messages, associated)
+    opened = await CIPHER.decrypt_many(gpu, nonces, sealed, associated)
+    assert type(sealed) is type(opened) is (trio_gpu.DeviceArray if on_device else np.ndarray)
+    assert (sealed.shape, opened.shape) == ((11, width + 16), (11, width))
+    assert await contents(gpu, sealed) == expected
+    assert await contents(gpu, opened) == plain
+
+
+async def test_more_rows_than_warps(gpu):
+    count = 20_000 if gpu.device.kind == "cuda" else 300
+    messages = rows(count, 200).view(np.float32)[:, ::2]
+    sealed = await CIPHER.encrypt_many(gpu, counting(count), messages)
+    assert sealed.tobytes() == b"".join(seal_each(counting(count), messages))
+
+
+async def test_a_sequence_on_the_device(gpu):
+    messages = [noise(length) for length in (5, 0, 700)]
+    given = [await gpu.to_device(message) for message in messages]
+    sealed = await CIPHER.encrypt_many(gpu, counting(3), given)
+    assert [await contents(gpu, each) for each in sealed] == seal_each(counting(3), messages)
+    opened = await CIPHER.decrypt_many(gpu, counting(3), sealed)
+    assert [await contents(gpu, each) for each in opened] == messages
+
+
+async def test_a_long_message_in_a_list_comes_back_as_bytes(gpu):
+    messages = [b"short", noise((1 << 20) + 1)]
+    sealed = await CIPHER.encrypt_many(gpu, counting(2), messages)
+    assert [type(each) for each in sealed] == [bytes, bytes]
+    assert sealed == seal_each(counting(2), messages)
+
+
+async def test_empty_batches(gpu):
+    assert await CIPHER.encrypt_many(gpu, [], []) == []
+    assert await CIPHER.decrypt_many(gpu, [], [], []) == []
+    assert (await CIPHER.encrypt_many(gpu, rows(0, 12), rows(0, 40))).shape == (0, 56)
+    assert (await CIPHER.decrypt_many(gpu, rows(0, 12), rows(0, 40))).shape == (0, 24)
+
+
+async def test_the_number_of_launches_is_fixed(gpu):
+    launches = []
+    for count in 2, 100:
+        before = gpu.statistics().launches
+        await CIPHER.encrypt_many(gpu, counting(count), [noise(7 * n) for n in range(count)])
+        launches.append(gpu.statistics().launches - before)
+    assert launches[0] == launches[1] > 0
+
+
+async def test_a_batch_larger_than_the_memory_limit(gpu_device):
+    messages = [noise(length, length) for length in (*range(3000, 3060), 150_000, 1, 150_001)]
+    async with trio_gpu.open_gpu_executor(gpu_device, memory_limit=256 << 10) as gpu:
+        sealed = await CIPHER.encrypt_many(gpu, counting(63), messages)
+        assert sealed == seal_each(counting(63), messages)
+        assert await CIPHER.decrypt_many(gpu, counting(63), sealed) == messages
+
+
+@pytest.mark.parametrize("piece", [1024, 1 << 20])
+async def test_all_that_fail_are_named(gpu, monkeypatch, piece):
+    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    sealed = seal_each(counting(9), [noise(200 * n) for n in range(9)])
+    sealed[1], sealed[3], sealed[4], sealed[8] = flip(sealed[1], 0), b"", b"short", sealed[7]
+    with pytest.raises(InvalidTag) as caught:
+        await CIPHER.decrypt_many(gpu, counting(9), sealed)
+    assert caught.value.indices == (1, 3, 4, 8)
+
+    with pytest.raises(InvalidTag) as caught:
+        await CIPHER.decrypt_many(gpu, counting(3), rows(3, 15))
+    assert caught.value.indices == (0, 1, 2)
+
+
+async def test_a_repeated_nonce_is_refused_only_for_encryption(gpu):
+    nonces = rows(50, 13).copy()
+    nonces[41] = nonces[7]
+    ragged = [bytes(8), *map(bytes, nonces[1:])]
+    for given in nonces, list(nonces), ragged, await gpu.to_device(nonces):
+        with pytest.raises(ValueError, match=r"nonces\[41\] repeats nonces\[7\]"):
+            await CIPHER.encrypt_many(gpu, given, [b""] * 50)
+    sealed = seal_each(counting(1), [b"twice"]) * 2
+    assert await CIPHER.decrypt_many(gpu, counting(1) * 2, sealed) == [b"twice"] * 2
+
+
+async def test_nonces_that_only_share_a_fingerprint_are_distinct(gpu, monkeypatch):
+    monkeypatch.setattr(_nonces, "_MIXER", np.uint64(0))
+    assert await CIPHER.encrypt_many(gpu, counting(3), [b""] * 3) == seal_each(
+        counting(3), [b""] * 3
+    )
+
+
+async def test_bad_input_queues_nothing(gpu):
+    before = gpu.statistics().launches
+    for error, message, changes in [
+        (ValueError, "2 messages, but 3 nonces", {"nonces": counting(3)}),
+        (ValueError, "but 1 associated_data", {"associated_data": [b""]}),
+        (ValueError, "associated_data is 1-D", {"associated_data": b"ab"}),
+        (ValueError, "nonces is 1-D", {"nonces": bytes(24)}),
+        (ValueError, "messages is 1-D", {"messages": b"ab"}),
+        (ValueError, r"nonces\[1\] is 7 bytes", {"nonces": [bytes(12), bytes(7)]}),
+        (ValueError, r"nonces\[0\] is 129 bytes", {"nonces": [bytes(129), bytes(12)]}),
+        (ValueError, "each nonce is 4 bytes", {"nonces": rows(2, 4)}),
+        (ValueError, "at most", {"messages": np.broadcast_to(np.uint8(0), (2, 2**36))}),
+        (TypeError, r"messages\[1\] is a str", {"messages": [b"a", "b"]}),
+    ]:
+        for call in CIPHER.encrypt_many, CIPHER.decrypt_many:
+            with pytest.raises(error, match=message):
+                await call(gpu, **{"nonces": counting(2), "messages": [bytes(20)] * 2, **changes})
+    assert gpu.statistics().launches == before

@@ -1,0 +1,55 @@
+"""What the AES modes share on the host: keys, launch shapes and results."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import _library
+from ._inputs import Buffer, check_in_place, host_view, new_bytes, read_data, read_out
+from ._kernels import aes
+
+if TYPE_CHECKING:
+    from .. import GpuContext
+
+
+class Key:
+    """An expanded key. It reaches kernels as parameters, and so never lies in pooled memory."""
+
+    def __init__(self, key: object) -> None:
+        array = host_view(key, "key")
+        if array.nbytes not in (16, 24, 32):
+            raise ValueError(f"key is {array.nbytes} bytes long, but AES takes 16, 24 or 32")
+        self.arguments = aes.round_keys(array.tobytes())
+
+
+def table_call(
+    gpu: GpuContext, kernel: Any, warps: int, *args: object, most_per_block: int = 32
+) -> _library.Call:
+    """A launch of a kernel that fills shared memory with tables, and has work for `warps`.
+
+    Every block builds its own tables, so a multiprocessor gets one block at most. Little work is
+    spread over more of them, in smaller blocks.
+    """
+    multiprocessors = _library.multiprocessors(gpu)
+    per_block = 8 if warps <= 8 * multiprocessors else most_per_block
+    blocks = min(multiprocessors, -(-warps // per_block))
+    return _library.Call(kernel, args, blocks, 32 * per_block, aes.TABLE_BYTES)
+
+
+async def read_data_and_out(
+    gpu: GpuContext, data: object, out: object, nbytes: int
+) -> tuple[Buffer, Buffer, Any]:
+    """The bytes of `data`, where `nbytes` of result go, and what the caller gets once they have."""
+    if out is not None:
+        target = await read_out(gpu, out, nbytes)
+        source = await read_data(gpu, data)
+        check_in_place(source, target)
+        return source, target, out
+    source = await read_data(gpu, data)
+    if isinstance(source, np.ndarray):
+        result, view = new_bytes(nbytes)
+        return source, view, result
+    target = await gpu.empty(nbytes, np.uint8)
+    return source, target, target

@@ -1,0 +1,56 @@
+"""AES in counter mode."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import _library
+from ._aes import Key, read_data_and_out, table_call
+from ._inputs import host_view, size_of
+from ._kernels import ctr
+from ._pipeline import deliver, each_piece, on_device, piece_size, spans
+
+if TYPE_CHECKING:
+    from .. import GpuContext
+
+
+async def aes_ctr(
+    gpu: GpuContext, key: object, counter: object, data: object, *, out: object = None
+) -> Any:
+    """Encrypt or decrypt `data` with AES-CTR. Nothing is authenticated: `AESGCM` does that.
+
+    `key` is 16, 24 or 32 bytes. `counter` is the first block's 16 bytes, and counts up as one
+    big-endian number. No counter value may ever be used twice with one key.
+
+    Returns `bytes` for host data, a `uint8` `DeviceArray` for device data, or `out`, which may
+    start where `data` starts.
+    """
+    expanded = Key(key)
+    block = host_view(counter, "counter")
+    if block.nbytes != 16:
+        raise ValueError(
+            f"counter is {block.nbytes} bytes long, but must be 16: pad a shorter nonce with zeros"
+        )
+    first = int.from_bytes(block.tobytes())
+    size = size_of(gpu, data, "data")
+    source, target, result = await read_data_and_out(gpu, data, out, size)
+
+    async def work(gpu: GpuContext, span: slice) -> None:
+        piece, destination = await on_device(gpu, source[span]), target[span]
+        if not isinstance(destination, np.ndarray):
+            output = destination
+        elif isinstance(source, np.ndarray):
+            output = piece  # our own upload
+        else:
+            output = await gpu.empty(piece.size, np.uint8)
+        halves = tuple(map(np.uint64, divmod((first + span.start // 16) % 2**128, 2**64)))
+        groups = piece.size // ctr.GROUP_BYTES + 1
+        call = table_call(gpu, ctr.aes_ctr, groups, *expanded.arguments, halves, piece, output)
+        await _library.launch_together(gpu, call)
+        await deliver(gpu, output, destination)
+
+    on_host = isinstance(source, np.ndarray) or isinstance(target, np.ndarray)
+    await each_piece(gpu, spans(size, piece_size(gpu)) if on_host else [slice(0, size)], work)
+    return result

@@ -1,0 +1,244 @@
+"""Takes checked GCM input through the device: at once if it fits, else in pieces."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+import trio
+from numpy.typing import NDArray
+
+from .._library import Call, launch_together
+from ._aes import Key
+from ._gcm_launches import Extents, Launches
+from ._inputs import INLINE_BYTES, Buffer, host_work
+from ._kernels.gcm import TAG_BYTES
+from ._messages import Messages
+from ._pipeline import deliver, each_piece, on_device, piece_size, spans
+
+if TYPE_CHECKING:
+    from .. import DeviceArray, GpuContext
+
+#: A piece needs room for its input, its output, its associated data and its bookkeeping.
+_BUFFERS = 4
+#: The most bookkeeping for a message: its nonce, tag, offsets and secrets.
+_BYTES_PER_MESSAGE = 256
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Job:
+    """Messages to encrypt or decrypt, and where the results go, end to end."""
+
+    key: Key
+    nonces: Messages
+    associated: Messages
+    messages: Messages
+    target: Buffer
+    #: Where decryption marks the messages that fail. None for encryption.
+    forged: NDArray[np.bool] | None = None
+
+    def part(self, span: slice) -> Job:
+        growth = TAG_BYTES if self.forged is None else -TAG_BYTES
+        start, stop = (self.messages.start(n) + n * growth for n in (span.start, span.stop))
+        return Job(
+            self.key,
+            self.nonces.part(span),
+            self.associated.part(span),
+            self.messages.part(span),
+            self.target[start:stop],
+            None if self.forged is None else self.forged[span],
+        )
+
+    def fits(self, size: int) -> bool:
+        """Whether nothing larger than `size` has to cross the link."""
+        buffers = self.messages.data, self.associated.data, self.target
+        return all(b.nbytes <= size for b in buffers if isinstance(b, np.ndarray))
+
+
+async def run(gpu: GpuContext, job: Job) -> None:
+    """Do the job, and wait for it."""
+    size = piece_size(gpu, _BUFFERS)
+    most = piece_size(gpu, _BUFFERS, preferred=_BYTES_PER_MESSAGE << 20) // _BYTES_PER_MESSAGE
+    count = job.messages.count
+    if count > 1 and not isinstance(job.messages.data, np.ndarray):
+        await _at_once(gpu, job)
+        return
+
+    short: list[Job] = []
+    long: list[Job] = []
+    for span in job.messages.spans(size, most):
+        for within in job.associated.part(span).spans(size, most):
+            both = slice(span.start + within.start, span.start + within.stop)
+            piece = job if within.stop - within.start == count else job.part(both)
+            (long if piece.messages.count == 1 and not piece.fits(size) else short).append(piece)
+    if short or not long:
+        await each_piece(gpu, short, _at_once)
+    # Each of these uses all the pipeline's lanes by itself.
+    for piece in long:
+        await (_encrypt_long if job.forged is None else _decrypt_long)(gpu, piece, size)
+
+
+async def _at_once(gpu: GpuContext, job: Job) -> None:
+    """Queue all launches as one, so that no cancellation can part them from the wipe."""
+    launches = await Launches.allocate(gpu, job.key, job.messages.count)
+    extents = await launches.extents(job.messages, less=0 if job.forged is None else TAG_BYTES)
+    associated = await launches.extents(job.associated)
+    calls = [await launches.begin(job.nonces, associated, extents)]
+    if associated.total:
+        calls.append(launches.ghash(await on_device(gpu, job.associated.data), associated, extents))
+    source = await on_device(gpu, job.messages.data)
+    if job.forged is None:
+        await _encrypt(gpu, launches, calls, extents, source, job.target)
+    else:
+        await _decrypt(gpu, launches, calls, extents, source, job.target, job.forged)
+
+
+async def _output_for(gpu: GpuContext, target: Buffer) -> DeviceArray:
+    return await gpu.empty(target.size, np.uint8) if isinstance(target, np.ndarray) else target
+
+
+async def _encrypt(
+    gpu: GpuContext,
+    launches: Launches,
+    opening: list[Call],
+    extents: Extents,
+    source: DeviceArray,
+    target: Buffer,
+) -> None:
+    sealed = await _output_for(gpu, target)
+    await launch_together(
+        gpu,
+        *opening,
+        launches.gctr(extents, source, sealed, target_gap=TAG_BYTES),
+        launches.ghash(sealed, extents, launches.each(0), gap=TAG_BYTES),
+        launches.write_tags(sealed, extents),
+        launches.wipe(),
+    )
+    await deliver(gpu, sealed, target)
+
+
+async def _decrypt(
+    gpu: GpuContext,
+    launches: Launches,
+    opening: list[Call],
+    extents: Extents,
+    sealed: DeviceArray,
+    target: Buffer,
+    forged: NDArray[np.bool],
+) -> None:
+    # A small result comes down with its verdicts, in one wait.
+    shared = isinstance(target, np.ndarray) and target.size <= INLINE_BYTES
+    report = await gpu.empty(forged.size + (target.size if shared else 0), np.uint8)
+    verdicts = report[report.size - forged.size :]
+    plain = report[: target.size] if shared else await _output_for(gpu, target)
+    await launch_together(
+        gpu,
+        *opening,
+        launches.ghash(sealed, extents, launches.each(0), gap=TAG_BYTES),
+        launches.compare_tags(sealed, extents, verdicts),
+        launches.gctr(extents, sealed, plain, source_gap=TAG_BYTES, forged=verdicts),
+        launches.wipe(),
+    )
+    fetched = await gpu.to_host(report)
+    forged[:] = fetched[-forged.size :]
+    if isinstance(target, np.ndarray):
+        if shared:
+            target[:] = fetched[: target.size]
+        else:
+            await gpu.to_host(plain, out=target)
+
+
+_Work: TypeAlias = Callable[["GpuContext", slice], Awaitable[None]]
+
+
+def _hasher(launches: Launches, data: Buffer, following: int) -> _Work:
+    """Work that adds a piece of `data` to the tag, where `following` bytes come after `data`."""
+
+    async def work(gpu: GpuContext, span: slice) -> None:
+        piece = await on_device(gpu, data[span])
+        whole_blocks = (data.size - span.stop + 15) // 16 * 16
+        rest = launches.each(whole_blocks + following)
+        await launch_together(gpu, launches.ghash(piece, launches.each(piece.size), rest))
+        await gpu.synchronize()
+
+    return work
+
+
+@asynccontextmanager
+async def _long_message(
+    gpu: GpuContext, job: Job, length: int, size: int
+) -> AsyncIterator[Launches]:
+    """Begin a message of `length` bytes, hash its associated data, and wipe whatever happens."""
+    launches = await Launches.allocate(gpu, job.key, 1)
+    associated = job.associated.data
+    begin = await launches.begin(job.nonces, launches.each(associated.size), launches.each(length))
+    # This also loads the wipe, so that a cancelled exit never waits for the compiler.
+    await launch_together(gpu, launches.wipe(), begin)
+    try:
+        if associated.size:
+            work = _hasher(launches, associated, length)
+            await each_piece(gpu, spans(associated.size, size), work)
+        yield launches
+    finally:
+        with trio.CancelScope(shield=True):
+            await launch_together(gpu, launches.wipe())
+
+
+def _cipher(launches: Launches, job: Job, length: int) -> _Work:
+    """Work that encrypts or decrypts a piece of a long message, and hashes its ciphertext."""
+
+    async def work(gpu: GpuContext, span: slice) -> None:
+        piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
+        output = await _output_for(gpu, target)
+        extents, rest = launches.each(piece.size), launches.each(length - span.stop)
+        gctr = launches.gctr(extents, piece, output, bytes_before=span.start)
+        if job.forged is None:
+            await launch_together(gpu, gctr, launches.ghash(output, extents, rest))
+        else:
+            await launch_together(gpu, launches.ghash(piece, extents, rest), gctr)
+        await deliver(gpu, output, target)
+
+    return work
+
+
+async def _encrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
+    length = job.messages.data.size
+    async with _long_message(gpu, job, length, size) as launches:
+        await each_piece(gpu, spans(length, size), _cipher(launches, job, length))
+        tag = await gpu.empty(TAG_BYTES, np.uint8)
+        await launch_together(gpu, launches.write_tags(tag, launches.each(0)))
+    await deliver(gpu, tag, job.target[length:])
+
+
+async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
+    """Go over the message twice, since no plaintext may leave before the tag has been checked.
+
+    The second pass checks it again: a mapped file, say, may have changed in between.
+    """
+    assert job.forged is not None
+    length = job.target.size
+    tag = await on_device(gpu, job.messages.data[length:])
+    verdict = await gpu.empty(1, np.uint8)
+    for checked in (False, True):
+        async with _long_message(gpu, job, length, size) as launches:
+            if checked:
+                work = _cipher(launches, job, length)
+            else:
+                work = _hasher(launches, job.messages.data[:length], 0)
+            await each_piece(gpu, spans(length, size), work)
+            await launch_together(gpu, launches.compare_tags(tag, launches.each(0), verdict))
+        job.forged[:] = await gpu.to_host(verdict)
+        if job.forged[0]:
+            await _clear(gpu, job.target)
+            return
+
+
+async def _clear(gpu: GpuContext, target: Buffer) -> None:
+    if isinstance(target, np.ndarray):
+        await host_work(gpu, target.size, target.fill, 0)
+    else:
+        await gpu.to_device(0, out=target)
+        await gpu.synchronize()

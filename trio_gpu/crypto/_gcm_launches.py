@@ -1,0 +1,127 @@
+"""The launches that make up GCM for one batch. `_kernels/gcm.py` explains the scheme."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from .._library import Call
+from ._aes import Key, table_call
+from ._kernels import gcm
+from ._kernels.ctr import GROUP_BYTES
+from ._messages import Messages
+from ._pipeline import on_device
+
+if TYPE_CHECKING:
+    from .. import DeviceArray, GpuContext
+
+
+class Extents(NamedTuple):
+    """Where a batch's strings are."""
+
+    offsets: DeviceArray
+    width: int
+    total: int
+
+    @property
+    def argument(self) -> tuple[DeviceArray, int]:
+        return self.offsets, self.width
+
+
+class Launches:
+    """Describes launches, and queues none. Whoever queues `begin` must see that `wipe` follows."""
+
+    def __init__(self, gpu: GpuContext, key: Key, count: int, secrets: DeviceArray) -> None:
+        self._gpu = gpu
+        self._key = key
+        self._count = count
+        self._secrets = secrets
+        self._none_forged = secrets[:0]
+        self._no_offsets = self._none_forged.view(np.int64)
+
+    @classmethod
+    async def allocate(cls, gpu: GpuContext, key: Key, count: int) -> Launches:
+        return cls(gpu, key, count, await gpu.empty(gcm.secrets_size(count), np.uint8))
+
+    def each(self, width: int) -> Extents:
+        """The extents of strings that all have one size."""
+        return Extents(self._no_offsets, width, width * self._count)
+
+    async def extents(self, strings: Messages, less: int = 0) -> Extents:
+        """The extents that the strings would have if each were `less` bytes shorter."""
+        if strings.offsets is None or strings.longest * strings.count == strings.data.nbytes:
+            return self.each(strings.longest - less)
+        offsets = strings.offsets
+        if less:
+            offsets = offsets - np.arange(0, less * offsets.size, less)
+        return Extents(await self._gpu.to_device(offsets), 0, int(offsets[-1]))
+
+    async def begin(self, nonces: Messages, associated: Extents, extents: Extents) -> Call:
+        """Unlike the others, this first uploads something: the nonces."""
+        return table_call(
+            self._gpu,
+            gcm.begin,
+            (gcm.FIRST_MESSAGE_TASK + self._count + 31) // 32,
+            *self._key.arguments,
+            self._secrets,
+            self._count,
+            await on_device(self._gpu, nonces.data),
+            (await self.extents(nonces)).argument,
+            associated.argument,
+            extents.argument,
+        )
+
+    def gctr(
+        self,
+        extents: Extents,
+        source: DeviceArray,
+        target: DeviceArray,
+        *,
+        source_gap: int = 0,
+        target_gap: int = 0,
+        bytes_before: int = 0,
+        forged: DeviceArray | None = None,
+    ) -> Call:
+        return table_call(
+            self._gpu,
+            gcm.gctr,
+            extents.total // GROUP_BYTES + self._count,
+            *self._key.arguments,
+            self._secrets,
+            self._count,
+            extents.argument,
+            bytes_before // 16,
+            source,
+            source_gap,
+            target,
+            target_gap,
+            self._none_forged if forged is None else forged,
+        )
+
+    def ghash(
+        self, data: DeviceArray, extents: Extents, following: Extents, *, gap: int = 0
+    ) -> Call:
+        return table_call(
+            self._gpu,
+            gcm.ghash,
+            extents.total // 16 // gcm.GHASH_ROOM + self._count,
+            self._secrets,
+            self._count,
+            data,
+            extents.argument,
+            gap,
+            following.argument,
+            most_per_block=gcm.GHASH_WARPS,
+        )
+
+    def write_tags(self, sealed: DeviceArray, extents: Extents) -> Call:
+        args = self._secrets, self._count, sealed, extents.argument
+        return Call(gcm.write_tags, args, -(-self._count // 128), 128)
+
+    def compare_tags(self, sealed: DeviceArray, extents: Extents, forged: DeviceArray) -> Call:
+        args = self._secrets, self._count, sealed, extents.argument, forged
+        return Call(gcm.compare_tags, args, -(-self._count // 128), 128)
+
+    def wipe(self) -> Call:
+        return Call(gcm.wipe, (self._secrets,), -(-self._secrets.size // (16 * 128)), 128)

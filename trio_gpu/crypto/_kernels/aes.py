@@ -1,0 +1,180 @@
+"""The AES block cipher (FIPS 197), by table lookups in shared memory.
+
+A word is a column of the state, with row 0 in its low byte, so blocks need no byte swapping.
+
+*T-tables.* One lookup gives a byte's whole contribution to a column: SubBytes and MixColumns at
+once. Row r needs the table rotated by r bytes. We keep those of rows 0 and 1; rows 2 and 3 use
+them too, and their sum is rotated by half a word.
+
+*A copy per bank.* Entry v takes 256 bytes: 32 copies for row 0, then 32 for row 1. Each lane reads
+only its own copies, which all lie in one bank, so no lookup conflicts whatever the secret index
+is. And since the index is the address's second byte, one `prmt` builds the address.
+
+*One kernel for all key sizes.* `keys` is always 15 round keys, as `round_keys` lays them out.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from .intrinsics import Table, Word, device_function, store_block, unrolled
+
+TABLE_BYTES = 256 * 256
+LAST = 14  # where the last round's key is, whatever the number of rounds
+
+RoundKeys = tuple[np.uint32, ...]
+
+
+def _double(byte: int) -> int:
+    """FIPS 197's xTimes."""
+    return byte << 1 ^ 0x11B * (byte >> 7)
+
+
+def _substitution_box() -> bytes:
+    """Section 5.1.1: the inverse in GF(256), found among the powers of 3, then an affine map."""
+    powers = [1]
+    while len(powers) < 255:
+        powers.append(powers[-1] ^ _double(powers[-1]))
+    box = bytearray([0x63] * 256)
+    for exponent, byte in enumerate(powers):
+        b = powers[-exponent]
+        spread = b ^ b << 1 ^ b << 2 ^ b << 3 ^ b << 4
+        box[byte] ^= (spread ^ spread >> 8) & 0xFF
+    return bytes(box)
+
+
+SBOX = _substitution_box()
+ROW_0 = np.array([_double(s) | s << 8 | s << 16 | (_double(s) ^ s) << 24 for s in SBOX], np.uint32)
+
+
+def round_keys(key: bytes) -> tuple[RoundKeys, int]:
+    """Section 5.2's key expansion, on the host: the kernels' `keys` and `rounds` arguments."""
+
+    def sub_word(word: int) -> int:
+        return int.from_bytes(word.to_bytes(4).translate(SBOX))
+
+    length = len(key) // 4
+    rounds = length + 6
+    words = list(struct.unpack(f"<{length}I", key))
+    constant = 1
+    for n in range(length, 4 * (rounds + 1)):
+        word = words[-1]
+        if n % length == 0:
+            word = sub_word(word >> 8 | (word & 0xFF) << 24) ^ constant
+            constant = _double(constant)
+        elif length == 8 and n % length == 4:
+            word = sub_word(word)
+        words.append(words[-length] ^ word)
+    # `_column` adds these before its half rotation, where an XOR has an input to spare.
+    middle = [word >> 16 | (word & 0xFFFF) << 16 for word in words[4:-4]]
+    unused = [0] * 4 * (LAST - rounds)
+    return tuple(np.array(words[:4] + middle + unused + words[-4:], np.uint32)), rounds
+
+
+@device_function
+def fill_tables(tables: Any) -> None:
+    """Fill `TABLE_BYTES` of shared memory. Every thread of the block must call it."""
+    entries = cuda.const.array_like(ROW_0)
+    for offset in range(16 * cuda.threadIdx.x, TABLE_BYTES, 16 * cuda.blockDim.x):
+        store_block(tables, offset, _four_copies(entries[offset >> 8], offset >> 7 & 1))
+    cuda.syncthreads()
+
+
+@unrolled
+def _four_copies(entry: Word, row: Word) -> list[Word]:
+    return [entry.rotate_right(row * 24)] * 4
+
+
+def _look_up(tables: Table, lane: Word, column: Word, row: int) -> Word:
+    """The entry for one byte of a column. For rows 2 and 3 it lacks the half rotation."""
+    return tables.word(column.permute(lane << 2, 0x5504 | row << 4), 128 * (row % 2))
+
+
+def _column(tables: Table, lane: Word, rows: Sequence[Word | None], key: Word) -> Word:
+    """A round's output column, which takes row r from `rows[r]`, and leaves it out for None."""
+    total = key
+    for row in (3, 2, 1, 0):
+        if row == 1:
+            total = total.rotate_right(16)
+        if (column := rows[row]) is not None:
+            total ^= _look_up(tables, lane, column, row)
+    return total
+
+
+def _round(tables: Table, lane: Word, state: Sequence[Word | None], key: list[Word]) -> list[Word]:
+    # ShiftRows: column c takes its row r from column c + r.
+    return [_column(tables, lane, [*state[c:], *state[:c]], key[c]) for c in range(4)]
+
+
+def _rounds(first: int, last: int) -> Any:
+    @unrolled
+    def run(tables: Table, lane: Word, keys: list[Word], state: list[Word]) -> list[Word]:
+        for n in range(first, last + 1):
+            state = _round(tables, lane, state, keys[4 * n : 4 * n + 4])
+        return state
+
+    return run
+
+
+_rounds_3_to_9 = _rounds(3, 9)
+_rounds_10_and_11 = _rounds(10, 11)
+_rounds_12_and_13 = _rounds(12, 13)
+
+
+@unrolled
+def _last_round(tables: Table, lane: Word, keys: list[Word], state: list[Word]) -> list[Word]:
+    """It has no MixColumns, and byte 2 of any entry is the plain S-box value."""
+    block = []
+    for c in range(4):
+        s0, s1, s2, s3 = (_look_up(tables, lane, state[(c + r) % 4], r) for r in range(4))
+        column = s0.permute(s1, 0x62).permute(s2.permute(s3, 0x62), 0x5410)
+        block.append(column ^ keys[4 * LAST + c])
+    return block
+
+
+@unrolled
+def begin_blocks(tables: Table, lane: Word, keys: list[Word], block: list[Word]) -> list[Word]:
+    """All of rounds 1 and 2 that does not depend on a block's last byte.
+
+    That byte reaches only column 0 in round 1, and so only four lookups in round 2. Counters that
+    differ in nothing else share the other 27 lookups.
+    """
+    a, b, c, d = (word ^ key for word, key in zip(block, keys[:4], strict=True))
+    column_0 = _column(tables, lane, [a, b, c, None], keys[4])
+    others = _round(tables, lane, [a, b, c, d], keys[4:8])[1:]
+    return [column_0, *_round(tables, lane, [None, *others], keys[8:12])]
+
+
+@unrolled
+def _finish_round_2(
+    tables: Table, lane: Word, keys: list[Word], begun: list[Word], last_byte: Word
+) -> list[Word]:
+    def contribution(column: Word, row: int) -> Word:
+        entry = _look_up(tables, lane, column, row)
+        return entry.rotate_right(16) if row >= 2 else entry
+
+    column_0 = begun[0] ^ contribution(last_byte << 24 ^ keys[3], 3)
+    return [begun[1 + c] ^ contribution(column_0, -c % 4) for c in range(4)]
+
+
+@device_function
+def finish_block(tables: Any, lane: int, keys: Any, rounds: int, begun: Any, last_byte: int) -> Any:
+    """Encrypt the block that `begin_blocks` saw, with `last_byte` in place of its own."""
+    state = _finish_round_2(tables, lane, keys, begun, last_byte)
+    state = _rounds_3_to_9(tables, lane, keys, state)
+    if rounds > 10:
+        state = _rounds_10_and_11(tables, lane, keys, state)
+        if rounds > 12:
+            state = _rounds_12_and_13(tables, lane, keys, state)
+    return _last_round(tables, lane, keys, state)
+
+
+@device_function
+def encrypt_block(tables: Any, lane: int, keys: Any, rounds: int, block: Any) -> Any:
+    begun = begin_blocks(tables, lane, keys, block)
+    return finish_block(tables, lane, keys, rounds, begun, block[3] >> 24)

@@ -1,0 +1,301 @@
+"""Galois/Counter Mode (SP 800-38D, section 7) for a batch of messages, in four kernels.
+
+    encryption: begin, gctr, ghash, write_tags
+    decryption: begin, ghash, compare_tags, gctr
+
+A tag is a sum: the encrypted first counter, plus each block of associated data, ciphertext and
+lengths times a power of the hash key H. So any warp can add any run of blocks to it, in any order.
+`wipe` ends both sequences.
+
+*Extents* say where a batch's strings are, as `(offsets, width)`: n + 1 offsets and a width of 0, or
+no offsets and the width of all. Ciphertexts have the plaintexts' extents and a `gap` for each tag.
+
+*Shares.* Picture the messages end to end on a line, with some room after each for its fixed
+costs. Every warp takes an equal share of the line, be that many messages or part of one.
+
+`secrets` holds, as blocks: H^2 to H^33; H^1, H^2, H^4 and so on; and for each message its first
+counter J0 and the sum that becomes its tag.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ..._library import cached
+from .aes import encrypt_block, fill_tables
+from .ctr import GROUP_BYTES, KEEP_ALL, xor_run
+from .ghash import ZERO, fill_table, horner, multiply, power
+from .intrinsics import (
+    address_of,
+    byteswap,
+    byteswap_each,
+    device_function,
+    load_block,
+    load_bytes,
+    store_block,
+    store_bytes,
+    xor_each,
+)
+
+TAG_BYTES = 16
+POWERS = 32 + 40  # enough squarings for 16 TiB
+SQUARES_AT = 16 * 32
+H_32_AT = 16 * 30
+#: In `begin`, messages start at a warp of their own, so that they do not wait for the powers.
+FIRST_MESSAGE_TASK = 96
+
+#: On gctr's line a step is a group. A message's last group may be short.
+GCTR_ROOM = 1
+#: On ghash's line a step is a block. Adding up a warp's lanes costs about as much as this many.
+GHASH_ROOM = 256
+#: In a block of ghash. With more, `multiply` would not fit in a thread's registers.
+GHASH_WARPS = 16
+
+
+def secrets_size(count: int) -> int:
+    return 16 * POWERS + 32 * count
+
+
+@device_function
+def _counter_at(message: int) -> int:
+    return 16 * POWERS + 32 * message
+
+
+@device_function
+def _sum_at(message: int) -> int:
+    return 16 * POWERS + 32 * message + 16
+
+
+@device_function
+def _start(extents: Any, message: int) -> Any:
+    offsets, width = extents
+    return offsets[message] if offsets.size else message * width
+
+
+@device_function
+def _size(extents: Any, message: int) -> Any:
+    return _start(extents, message + 1) - _start(extents, message)
+
+
+@device_function
+def _share(extents: Any, count: int, step: int, room: int) -> Any:
+    """Where this warp's share of the line begins and ends, and the message in which it begins."""
+    warps = cuda.gridsize(1) >> 5
+    length = max(room, (_start(extents, count) // step + room * count + warps - 1) // warps)
+    begin = length * (cuda.grid(1) >> 5)
+    low, high = 0, count
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if _start(extents, middle) // step + room * middle <= begin:
+            low = middle
+        else:
+            high = middle
+    return begin, begin + length, low
+
+
+@device_function
+def _join(high: Any, low: Any) -> Any:
+    return np.uint64(high) << np.uint64(32) | np.uint32(low)
+
+
+@device_function
+def _lengths_block(first: int, second: int) -> Any:
+    return byteswap_each((first >> 29, first << 3, second >> 29, second << 3))
+
+
+@device_function
+def _first_counter(hash_key: Any, nonces: Any, start: int, size: int) -> Any:
+    """J0, as in section 7.1, step 2."""
+    if size == 12:
+        a, b, c, _ = load_bytes(nonces, start, 12)
+        return a, b, c, byteswap(1)
+    total = ZERO
+    for at in range(0, size + 16, 16):
+        if at < size:
+            block = load_bytes(nonces, start + at, min(size - at, 16))
+        else:
+            block = _lengths_block(0, size)
+        total = multiply(xor_each(total, block), hash_key)
+    return total
+
+
+@cached("gcm_begin")
+@cuda.jit(launch_bounds=1024)
+def begin(
+    keys: Any,
+    rounds: int,
+    secrets: Any,
+    count: int,
+    nonces: Any,
+    nonce_extents: Any,
+    associated_extents: Any,
+    extents: Any,
+) -> None:
+    """Fill `secrets`. Each sum starts with the two terms that do not depend on the data."""
+    tables = cuda.shared.array(0, np.uint8)
+    fill_tables(tables)
+    lane = cuda.threadIdx.x & 31
+    hash_key = encrypt_block(tables, lane, keys, rounds, ZERO)
+    # No run of blocks is followed by more than this many, so higher powers are never read.
+    most_blocks = (_start(extents, count) + _start(associated_extents, count)) // 16 + 2
+    for task in range(cuda.grid(1), FIRST_MESSAGE_TASK + count, cuda.gridsize(1)):
+        if task < POWERS:
+            exponent = task + 2 if task < 32 else 1 << task - 32
+            if task < 32 or exponent <= most_blocks:
+                store_block(secrets, 16 * task, power(hash_key, exponent))
+        elif task >= FIRST_MESSAGE_TASK:
+            message = task - FIRST_MESSAGE_TASK
+            counter = _first_counter(
+                hash_key, nonces, _start(nonce_extents, message), _size(nonce_extents, message)
+            )
+            mask = encrypt_block(tables, lane, keys, rounds, counter)
+            lengths = _lengths_block(_size(associated_extents, message), _size(extents, message))
+            store_block(secrets, _counter_at(message), counter)
+            store_block(secrets, _sum_at(message), xor_each(mask, multiply(lengths, hash_key)))
+
+
+@cached("gcm_gctr")
+@cuda.jit(launch_bounds=1024)
+def gctr(
+    keys: Any,
+    rounds: int,
+    secrets: Any,
+    count: int,
+    extents: Any,
+    blocks_before: int,
+    source: Any,
+    source_gap: int,
+    target: Any,
+    target_gap: int,
+    forged: Any,
+) -> None:
+    """Encrypt or decrypt. If `forged` is not empty, the messages that it marks become zeros."""
+    tables = cuda.shared.array(0, np.uint8)
+    fill_tables(tables)
+    share_begin, share_end, first_message = _share(extents, count, GROUP_BYTES, GCTR_ROOM)
+    for message in range(first_message, count):
+        start = _start(extents, message)
+        place = start // GROUP_BYTES + GCTR_ROOM * message
+        if place >= share_end:
+            break
+        begin = GROUP_BYTES * max(share_begin - place, 0)
+        end = min(GROUP_BYTES * (share_end - place), _size(extents, message))
+        if begin >= end:
+            continue
+        a, b, c, d = byteswap_each(load_block(secrets, _counter_at(message)))
+        counter = _join(a, b), _join(c, d + 1 + blocks_before)
+        keep = 0 if forged.size and forged[message] else KEEP_ALL
+        xor_run(
+            tables, keys, rounds, counter, True,
+            source, start + message * source_gap, target, start + message * target_gap,
+            begin, end, keep,
+        )  # fmt: skip
+
+
+@device_function
+def _hash_run(table: Any, secrets: Any, data: Any, begin: int, end: int) -> Any:
+    """What bytes `begin` to `end` add to the tag if only the lengths follow. A whole warp calls it.
+
+    Each lane takes every 32nd block, by Horner's rule in H^32.
+    """
+    lane = cuda.threadIdx.x & 31
+    total = ZERO
+    at = begin + 16 * lane
+    if at < end:
+        total = load_bytes(data, at, min(end - at, 16))
+    if (address_of(data) + begin) & 15 == 0:
+        # It takes several loads in flight for each lane to keep the memory busy.
+        while at + 2048 + 16 <= end:
+            blocks = (
+                load_block(data, at + 512),
+                load_block(data, at + 1024),
+                load_block(data, at + 1536),
+                load_block(data, at + 2048),
+            )
+            total = horner(table, lane, total, blocks)
+            at += 2048
+    while at + 512 < end:
+        at += 512
+        block = load_bytes(data, at, min(end - at, 16))
+        total = horner(table, lane, total, (block,))
+    blocks_after = max(end - 1 - at, 0) >> 4
+    a, b, c, d = multiply(total, load_block(secrets, 16 * blocks_after))
+    for level in range(5):
+        distance = 1 << level
+        a, b, c, d = xor_each(
+            (a, b, c, d),
+            (_swap(a, distance), _swap(b, distance), _swap(c, distance), _swap(d, distance)),
+        )
+    return a, b, c, d
+
+
+@device_function
+def _swap(word: Any, distance: int) -> Any:
+    return cuda.shfl_xor_sync(0xFFFFFFFF, np.int32(word), distance)
+
+
+@cached("gcm_ghash")
+@cuda.jit(launch_bounds=32 * GHASH_WARPS)
+def ghash(secrets: Any, count: int, data: Any, extents: Any, gap: int, following: Any) -> None:
+    """Add a string to each message's sum. `following` measures what comes before the lengths."""
+    table = cuda.shared.array(0, np.uint8)
+    fill_table(table, load_block(secrets, H_32_AT))
+    halves = secrets.view(np.uint64)
+    share_begin, share_end, first_message = _share(extents, count, 16, GHASH_ROOM)
+    for message in range(first_message, count):
+        start, size = _start(extents, message), _size(extents, message)
+        place = start // 16 + GHASH_ROOM * message
+        if place >= share_end:
+            break
+        begin, end = 16 * max(share_begin - place, 0), min(16 * (share_end - place), size)
+        if begin >= end:
+            continue
+        start += message * gap
+        total = _hash_run(table, secrets, data, start + begin, start + end)
+        exponent = (size - end + 15) // 16 + (_size(following, message) + 15) // 16
+        square_at = SQUARES_AT
+        while exponent:
+            if exponent & 1:
+                total = multiply(total, load_block(secrets, square_at))
+            exponent >>= 1
+            square_at += 16
+        if cuda.threadIdx.x & 31 == 0:
+            sum_at = _sum_at(message) // 8
+            cuda.atomic.xor(halves, sum_at, _join(total[1], total[0]))
+            cuda.atomic.xor(halves, sum_at + 1, _join(total[3], total[2]))
+
+
+@device_function
+def _tag_at(extents: Any, message: int) -> Any:
+    return _start(extents, message + 1) + message * TAG_BYTES
+
+
+@cached("gcm_write_tags")
+@cuda.jit
+def write_tags(secrets: Any, count: int, sealed: Any, extents: Any) -> None:
+    message = cuda.grid(1)
+    if message < count:
+        tag = load_block(secrets, _sum_at(message))
+        store_bytes(sealed, _tag_at(extents, message), tag, TAG_BYTES)
+
+
+@cached("gcm_compare_tags")
+@cuda.jit
+def compare_tags(secrets: Any, count: int, sealed: Any, extents: Any, forged: Any) -> None:
+    """The time that it takes does not depend on where the tags differ."""
+    message = cuda.grid(1)
+    if message < count:
+        given = load_bytes(sealed, _tag_at(extents, message), TAG_BYTES)
+        a, b, c, d = xor_each(given, load_block(secrets, _sum_at(message)))
+        forged[message] = (a | b | c | d) != 0
+
+
+@cached("gcm_wipe")
+@cuda.jit
+def wipe(secrets: Any) -> None:
+    at = 16 * cuda.grid(1)
+    if at < secrets.size:
+        store_block(secrets, at, ZERO)

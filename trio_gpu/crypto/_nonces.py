@@ -1,0 +1,73 @@
+"""Checks GCM nonces: their lengths, and that a batch to be encrypted repeats none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ._inputs import HostBytes, host_work
+from ._messages import Messages, read_messages
+
+if TYPE_CHECKING:
+    from .. import GpuContext
+
+SHORTEST, LONGEST = 8, 128
+#: Checking a nonce takes at most about as long as copying this many bytes.
+_NONCE_COST = 1024
+#: Odd, so that multiplying by it loses nothing.
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def check_length(length: int, name: str = "nonce") -> None:
+    if not SHORTEST <= length <= LONGEST:
+        raise ValueError(
+            f"{name} is {length} bytes long, but must be {SHORTEST} to {LONGEST}: 12 is usual"
+        )
+
+
+async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Messages:
+    nonces = await read_messages(gpu, given, name="nonces")
+    if nonces.count == 0:
+        return nonces
+    if nonces.offsets is None:
+        check_length(nonces.longest, "each nonce")
+    else:
+        lengths = np.diff(nonces.offsets)
+        for index in (lengths.argmin(), lengths.argmax()):
+            check_length(int(lengths[index]), f"nonces[{index}]")
+    if distinct:
+        data = nonces.data
+        if not isinstance(data, np.ndarray):
+            data = await gpu.to_host(data)
+            nonces = replace(nonces, data=data)
+        await host_work(gpu, nonces.count * _NONCE_COST, _refuse_repeats, nonces, data)
+    return nonces
+
+
+def _refuse_repeats(nonces: Messages, data: HostBytes) -> None:
+    seen: dict[bytes, int] = {}
+    for index in _suspects(nonces, data):
+        nonce = data[nonces.start(index) : nonces.start(index + 1)].tobytes()
+        if (first := seen.setdefault(nonce, index)) != index:
+            raise ValueError(
+                f"nonces[{index}] repeats nonces[{first}], which would expose both messages and "
+                "allow forgeries: give each message a nonce of its own"
+            )
+
+
+def _suspects(nonces: Messages, data: HostBytes) -> Iterable[int]:
+    """The nonces that share a 64-bit fingerprint. Sorting those is far faster than a set."""
+    width = nonces.longest
+    if width * nonces.count != data.size:
+        return range(nonces.count)
+    prints = np.zeros(nonces.count, np.uint64)
+    for start in (*range(0, width - 8, 8), width - 8):
+        prints ^= np.ndarray(nonces.count, np.uint64, data.data, start, (width,))
+        prints *= _MIXER
+        prints ^= prints >> 32
+    ordered = np.sort(prints)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    return map(int, np.flatnonzero(np.isin(prints, repeated))) if repeated.size else ()
