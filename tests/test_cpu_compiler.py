@@ -459,19 +459,19 @@ def test_compiling_for_a_gpu_and_for_the_cpu_do_not_mix(monkeypatch):
 def test_neither_the_toolkits_compilers_nor_a_driver_are_needed():
     output = python("""
         import ctypes, struct
-        import cuda.pathfinder
+        from cuda import pathfinder
 
-        load = cuda.pathfinder.load_nvidia_dynamic_lib
+        load = pathfinder.load_nvidia_dynamic_lib
 
         def missing(name="", *args, **kwargs):
             if name == "cudart":  # numba.cuda cannot be imported without it
                 return load(name)
-            raise cuda.pathfinder.DynamicLibNotFoundError(name)
+            raise pathfinder.DynamicLibNotFoundError(name)
 
         def forbidden(*args):
             print("CUDA was initialized")
 
-        cuda.pathfinder.load_nvidia_dynamic_lib = missing
+        pathfinder.load_nvidia_dynamic_lib = missing
         from cuda.bindings import driver
         driver.cuInit = forbidden
 
