@@ -4,10 +4,9 @@ import re
 
 import numpy as np
 import pytest
+from ptx import to_ptx
 
 from trio_gpu.crypto._kernels import aes, ctr, gcm
-
-from ..ptx import to_ptx
 
 KEY = aes.round_keys(bytes(16))
 BYTES, EXTENTS, HALF = np.zeros(1, np.uint8), (np.zeros(1, np.int64), 0), np.uint64(0)
