@@ -17,7 +17,9 @@ from numba.cuda import cgutils, types
 from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import intrinsic, overload
 
+from trio_gpu import NoGpuError
 from trio_gpu._devices.cpu.native import KernelFault, NativeKernel, compile_kernel
+from trio_gpu._devices.cuda import toolkit
 
 I32 = ir.IntType(32)
 INTEGERS = types.int64[::1]
@@ -356,6 +358,20 @@ def half_sum(n):
     return halves[0] + halves[0]
 
 
+class Foreign:
+    @property
+    def __cuda_array_interface__(self):
+        return {"shape": (4,), "typestr": "<i8", "data": (4096, False), "version": 3}
+
+
+FOREIGN = Foreign()
+
+
+@cuda.jit
+def captured(n):
+    return FOREIGN[n]
+
+
 @cuda.jit
 def inverse_erf(n):
     return cuda.libdevice.erfinv(np.float64(n))
@@ -366,6 +382,7 @@ def inverse_erf(n):
     [
         (applying(grid_sync), "cuda.cg"),
         (applying(half_sum), "float16 arithmetic"),
+        (applying(captured), "device arrays captured as globals"),
         (applying(inverse_erf), "cuda.libdevice.erfinv"),
         (applying(abs, link=["library.cu"]), "linked files"),
         (applying(cuda.declare_device("getpid", "int32(int32)")), "external function 'getpid'"),
@@ -404,15 +421,25 @@ def test_what_a_gpu_would_not_compile_is_refused():
         compile_kernel(cuda.jit(device=True)(lambda: None), ())
 
 
-def test_compiling_for_a_gpu_and_for_the_cpu_do_not_mix(monkeypatch):
+@pytest.fixture
+def cuda_compiler(monkeypatch):
     try:
-        cuda.compile_ptx(lambda: None, (), cc=(9, 0))
-    except Exception:
-        pytest.skip("no CUDA toolkit")
+        toolkit.version()
+    except NoGpuError:
+        pytest.skip("needs the CUDA toolkit")
     # Device functions ask which GPU they are for.
     device = type("Device", (), {"compute_capability": (9, 0)})
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
 
+
+def test_a_device_function_keeps_the_signature_that_it_declared(cuda_compiler):
+    low_byte = cuda.jit("int64(uint8)", device=True)(lambda n: n)
+    values = np.array([0x1234])
+    run(build(applying(low_byte), values), values)
+    assert values[0] == 0x34
+
+
+def test_compiling_for_a_gpu_and_for_the_cpu_do_not_mix(cuda_compiler):
     def last(array, n):
         raise NotImplementedError
 

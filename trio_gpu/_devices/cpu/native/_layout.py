@@ -169,11 +169,12 @@ def _assembly() -> tuple[str, str]:
     return f'asm "{read}", "=r"', f'asm sideeffect "{switch}", "{constraints}"'
 
 
-def read_ir(name: str) -> str:
-    """One of this package's ``.ll`` files, with its constants and all that it builds on."""
+def read_ir(*names: str) -> str:
+    """Some of this package's ``.ll`` files, with their constants and all that they build on."""
     read_stack_pointer, switch_stacks = _assembly()
     files = resources.files(__package__)
-    text = Template((files / "stacks.ll").read_text() + (files / name).read_text()).substitute(
+    joined = "".join((files / name).read_text() for name in ("stacks.ll", *names))
+    text = Template(joined).substitute(
         {f"FAULT_{fault.name}": fault.value for fault in Fault},
         STACK_BITS=STACK_BITS,
         STACK_MASK=STACK_BYTES - 1,

@@ -98,7 +98,7 @@ def emit(source: str, exports: Collection[str]) -> bytes:
 
 @functools.cache
 def scheduler_code() -> bytes:
-    source = read_ir("scheduler.ll")
+    source = read_ir("scheduler.ll", "waits.ll")
     exports = {
         f"scheduler.{name}" for name in ["run", "fault", "give_way", "barrier", "meet", "agreeing"]
     }
