@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -91,6 +92,17 @@ def is_sequence(messages: object) -> bool:
     except TypeError:
         return True
     return False
+
+
+async def read_chunks(gpu: GpuContext, data: object, chunk_size: int) -> Messages:
+    """Read `data` as messages of `chunk_size` bytes. The last may be short."""
+    try:
+        size = operator.index(chunk_size)
+    except TypeError:
+        raise TypeError(f"chunk_size must be an int, not {type(chunk_size).__name__}") from None
+    if size < 1:
+        raise ValueError(f"chunk_size is {size}, but must be at least 1")
+    return Messages.chunks(await read_data(gpu, data), size)
 
 
 async def read_messages(

@@ -1,0 +1,17 @@
+"""AES and SHA-256 on the GPU, for data that lives there or comes in large batches."""
+
+from ._ctr import aes_ctr
+from ._gcm import AESGCM, InvalidTag
+from ._merkle import merkle_root
+from ._sha256 import hmac_sha256_many, sha256, sha256_chunks, sha256_many
+
+__all__ = [
+    "AESGCM",
+    "InvalidTag",
+    "aes_ctr",
+    "hmac_sha256_many",
+    "merkle_root",
+    "sha256",
+    "sha256_chunks",
+    "sha256_many",
+]

@@ -1,0 +1,124 @@
+"""Plans the launches and copies that turn messages into SHA-256 digests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import _library
+from ._inputs import Buffer, HostBytes, address
+from ._kernels.sha256 import NO_TAG, hash_ragged, hash_rows
+from ._kernels.sha256_rounds import DIGEST_BYTES, INITIAL_STATE
+from ._messages import Messages
+from ._pipeline import deliver, each_piece, on_device, piece_size
+
+if TYPE_CHECKING:
+    from .. import DeviceArray, GpuContext
+
+#: One warp for each of a multiprocessor's schedulers, so that small batches spread out evenly.
+THREADS = 128
+#: Blocks of `hash_ragged` on a multiprocessor. With more, each thread would get fewer messages,
+#: and more of the time would go by with the last few running alone.
+RAGGED_BLOCKS = 4
+#: How much of one message is hashed between two chances to cancel.
+SLICE_BYTES = 1 << 20
+MIN_PIECE_BYTES, MAX_PIECE_BYTES = 32 << 20, 256 << 20
+#: The link is about a thousand times as fast as one thread. So that hashing keeps up with it, the
+#: pieces in flight together need more messages than that.
+_MESSAGES_IN_A_PIECE = 512
+#: A message's digest and its offset.
+_SCRATCH_BYTES = DIGEST_BYTES + 8
+
+
+def as_state(words: Iterable[int]) -> tuple[np.uint32, ...]:
+    return tuple(map(np.uint32, words))
+
+
+@dataclass(frozen=True, repr=False)
+class Scheme:
+    """What is hashed around each message. The kernels' module explains the first three fields."""
+
+    state: tuple[np.uint32, ...] = as_state(INITIAL_STATE)
+    absorbed: int = 0
+    tag: int = NO_TAG
+    #: Each digest is hashed once more, under this: HMAC's outer hash.
+    outer: Scheme | None = None
+
+
+PLAIN = Scheme()
+
+
+def launch_over(count: int, kernel: Any, *args: object) -> _library.Call:
+    """A launch with a thread for each of `count` things."""
+    return _library.Call(kernel, args, -(-count // THREADS), THREADS)
+
+
+def rows_launch(
+    data: DeviceArray, row_size: int, digests: DeviceArray, scheme: Scheme, padded: bool = True
+) -> _library.Call:
+    args = data, row_size, padded, digests, scheme.state, scheme.absorbed, scheme.tag
+    return launch_over(digests.nbytes // DIGEST_BYTES, hash_rows, *args)
+
+
+def piece_limits(gpu: GpuContext, batch: Messages) -> tuple[int, int]:
+    """The most bytes, and the most messages, to take in one piece."""
+    if not isinstance(batch.data, np.ndarray):
+        return batch.data.nbytes, piece_size(gpu, 1, MAX_PIECE_BYTES) // _SCRATCH_BYTES
+    wanted = min(max(batch.longest * _MESSAGES_IN_A_PIECE, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
+    size = piece_size(gpu, 2, wanted)
+    return size, size // _SCRATCH_BYTES
+
+
+async def _queue(
+    gpu: GpuContext, batch: Messages, digests: DeviceArray, scheme: Scheme, padded: bool = True
+) -> None:
+    data = await on_device(gpu, batch.data)
+    if batch.offsets is None:
+        launches = [rows_launch(data, batch.longest, digests, scheme, padded)]
+    else:
+        offsets, taken = await gpu.to_device(batch.offsets), await gpu.zeros(1, np.uint32)
+        threads = min(batch.count, _library.multiprocessors(gpu) * RAGGED_BLOCKS * THREADS)
+        args = data, offsets, taken, digests, scheme.state, scheme.absorbed
+        launches = [launch_over(threads, hash_ragged, *args)]
+    if scheme.outer is not None:
+        # In place, and queued as one with the inner hash, so no inner digest is ever left behind.
+        launches.append(rows_launch(digests, DIGEST_BYTES, digests, scheme.outer))
+    await _library.launch_together(gpu, *launches)
+
+
+async def hash_one(gpu: GpuContext, data: Buffer, scheme: Scheme) -> HostBytes:
+    """One message's digest, on the host. It waits after each slice of the message."""
+    size = piece_size(gpu, 1, SLICE_BYTES) if isinstance(data, np.ndarray) else SLICE_BYTES
+    digest = await gpu.empty(DIGEST_BYTES, np.uint8)
+    while data.nbytes > size:
+        taken = size - (scheme.tag != NO_TAG)
+        inner = replace(scheme, outer=None)
+        await _queue(gpu, Messages(data[:taken], 1, taken), digest, inner, padded=False)
+        state = as_state((await gpu.to_host(digest)).view(">u4"))
+        data, scheme = data[taken:], Scheme(state, scheme.absorbed + size, NO_TAG, scheme.outer)
+    await _queue(gpu, Messages(data, 1, data.nbytes), digest, scheme)
+    return await gpu.to_host(digest)
+
+
+async def hash_batch(gpu: GpuContext, batch: Messages, target: Buffer, scheme: Scheme) -> None:
+    """Fill `target` with a digest for each message."""
+    max_bytes, max_count = piece_limits(gpu, batch)
+
+    async def hash_piece(gpu: GpuContext, span: slice) -> None:
+        piece = batch.part(span)
+        place = target[span.start * DIGEST_BYTES : span.stop * DIGEST_BYTES]
+        if piece.data.nbytes > max_bytes:
+            # A single message, too long to upload at once.
+            digests = await gpu.to_device(await hash_one(gpu, piece.data, scheme))
+        else:
+            if isinstance(place, np.ndarray) or address(place) % 16:
+                digests = await gpu.empty(place.nbytes, np.uint8)
+            else:
+                digests = place
+            await _queue(gpu, piece, digests, scheme)
+        await deliver(gpu, digests, place)
+
+    await each_piece(gpu, batch.spans(max_bytes, max_count), hash_piece)

@@ -1,0 +1,210 @@
+"""SHA-256 of many messages at once. Each is serial, so each belongs to one thread.
+
+The kernels hash "a prefix, then the message", which covers everything built on SHA-256 here:
+
+- `state` is the hash state after `absorbed` earlier bytes, a whole number of blocks: HMAC's padded
+  key, or the earlier slices of a long message.
+- `tag`, unless it is `NO_TAG`, is one byte in front of each message, as in a Merkle tree.
+
+`data` may have any alignment. `digests` is flat, and aligned to 16 bytes.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+from numba import cuda
+
+from ..._library import cached
+from .intrinsics import (
+    Word,
+    address_of,
+    byteswap_each,
+    device_function,
+    load_block,
+    store_block,
+    unrolled,
+)
+from .sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, compress
+
+NO_TAG, LEAF_TAG, NODE_TAG = -1, 0x00, 0x01
+#: Padding is at least a marker byte and an 8-byte length.
+_MIN_PADDING = 9
+
+
+@unrolled
+def _rounds(state: list[Word], block: list[Word], one: Word) -> list[Word]:
+    # Rotations and logic alone fill the integer pipe, while the multiplier's pipe stands idle. So
+    # each sum is written `term * one + total`, with a 1 that the compiler cannot see through.
+    def add(*terms: Any) -> Any:
+        return reduce(lambda total, term: term.ptx("mad.lo.u32", one, total), terms)
+
+    return compress(state, block, Word.rotate_right, add)
+
+
+@device_function
+def _compress(state: Any, block: Any) -> Any:
+    return _rounds(state, block, cuda.blockDim.z)  # 1, as every launch is one-dimensional
+
+
+@unrolled
+def _zero_block() -> list[int]:
+    return [0] * 4
+
+
+@unrolled
+def _big_endian(words: list[Word], skip: Word) -> list[Word]:
+    """The 16 words that start `skip` bytes, 0 to 3, into 17. One permutation shifts and swaps."""
+    selector = 0x0123 + 0x1111 * skip
+    return [words[n].permute(words[n + 1], selector) for n in range(16)]
+
+
+@device_function
+def _load(data: Any, position: int, first: int, count: int) -> Any:
+    """The 64 bytes at `position` as big-endian words. Only bytes `first` to `count` are meant.
+
+    They lie in up to five aligned 16-byte blocks. One that holds none of them is not touched.
+    """
+    skip = (address_of(data) + position) & 15
+    start = position - skip
+    end = skip + count if count > first else 0
+    words = (
+        (load_block(data, start) if end > 0 and skip + first < 16 else _zero_block())
+        + (load_block(data, start + 16) if end > 16 else _zero_block())
+        + (load_block(data, start + 32) if end > 32 else _zero_block())
+        + (load_block(data, start + 48) if end > 48 else _zero_block())
+        + (load_block(data, start + 64) if end > 64 else _zero_block())
+    )
+    # Registers cannot be indexed, so each offset of a whole word is a branch.
+    if skip < 4:
+        return _big_endian(words[0:17], skip)
+    if skip < 8:
+        return _big_endian(words[1:18], skip - 4)
+    if skip < 12:
+        return _big_endian(words[2:19], skip - 8)
+    return _big_endian(words[3:20], skip - 12)
+
+
+@unrolled
+def _with_tag(block: list[Word], tag: Word) -> list[Word]:
+    return [block[0].permute(tag, 0x4210), *block[1:]]
+
+
+@unrolled
+def _with_marker(block: list[Word], count: Word) -> list[Word]:
+    """Keep `count` bytes, put 0x80 after them and clear the rest: all of it, if `count` < 0."""
+    marked = []
+    for n, word in enumerate(block):
+        bits = (count << 3) - 32 * n
+        reached = (bits >> 31) - 1
+        after = (word | 0xFFFFFFFF).ptx("shf.r.clamp.b32", 0, bits)
+        marker = after ^ (after >> 1)
+        marked.append(((word & ~after) | marker) & reached)
+    return marked
+
+
+@unrolled
+def _with_length(block: list[Word], high: Word, low: Word) -> list[Word]:
+    return [*block[:14], high, low]
+
+
+@device_function
+def _next_block(data: Any, end: int, left: int, size: int, absorbed: int, tag: int) -> Any:
+    """The next block of a padded message that ends at `end`, with `left` of `size` bytes to go.
+
+    The sizes count the tag, which stands in for the byte before the message. `left` is negative
+    in a block that holds only padding.
+    """
+    tagged = tag != NO_TAG and left == size
+    block = _load(data, end - left, 1 if tagged else 0, min(left, BLOCK_BYTES))
+    if tagged:
+        block = _with_tag(block, tag)
+    if left < BLOCK_BYTES:
+        block = _with_marker(block, left)
+        if left + _MIN_PADDING <= BLOCK_BYTES:
+            bits = (absorbed + size) * 8
+            block = _with_length(block, bits >> 32, bits)
+    return block
+
+
+@device_function
+def _hash(data: Any, end: int, size: int, padded: bool, state: Any, absorbed: int, tag: int) -> Any:
+    """The state after the message of `size` bytes that ends at `end`."""
+    left = size = size + (tag != NO_TAG)
+    padding = _MIN_PADDING if padded else 0
+    while left + padding > 0:
+        state = _compress(state, _next_block(data, end, left, size, absorbed, tag))
+        left -= BLOCK_BYTES
+    return state
+
+
+@device_function
+def _store(digests: Any, index: int, state: Any) -> None:
+    store_block(digests, index * DIGEST_BYTES, byteswap_each(state[:4]))
+    store_block(digests, index * DIGEST_BYTES + 16, byteswap_each(state[4:]))
+
+
+@cached("sha256-rows")
+@cuda.jit
+def hash_rows(
+    data: Any, row_size: int, padded: bool, digests: Any, state: Any, absorbed: int, tag: int
+) -> None:
+    """Hash messages of `row_size` bytes, the last of which may be short: one for each thread.
+
+    Without `padded`, rows are whole blocks, and the result is the state from which to go on.
+    Rows of 32 bytes may be hashed in place.
+    """
+    index = cuda.grid(1)
+    if index * DIGEST_BYTES >= digests.size:
+        return
+    end = min((index + 1) * row_size, data.size)
+    size = end - index * row_size
+    _store(digests, index, _hash(data, end, size, padded, state, absorbed, tag))
+
+
+@cached("sha256-level")
+@cuda.jit
+def hash_level(nodes: Any, parents: Any, state: Any) -> None:
+    """One level of a Merkle tree: each pair of nodes gives a parent, and an odd one moves up."""
+    index = cuda.grid(1)
+    pair = 2 * DIGEST_BYTES
+    start = index * pair
+    if start + pair <= nodes.size:
+        _store(parents, index, _hash(nodes, start + pair, pair, True, state, 0, NODE_TAG))
+    elif start < nodes.size:
+        store_block(parents, index * DIGEST_BYTES, load_block(nodes, start))
+        store_block(parents, index * DIGEST_BYTES + 16, load_block(nodes, start + 16))
+
+
+@cached("sha256-ragged")
+@cuda.jit
+def hash_ragged(
+    data: Any, offsets: Any, taken: Any, digests: Any, state: Any, absorbed: int
+) -> None:
+    """Hash messages of any sizes. `taken[0]` starts at 0.
+
+    The loop runs over blocks, not messages: a thread that finishes a message takes the next one
+    that nobody has, and is back in step with its warp for the very next block. So a long message
+    occupies one thread, and the warp's others go on through the short ones.
+    """
+    index = cuda.grid(1)
+    if index >= offsets.size - 1:
+        return
+    end = offsets[index + 1]
+    left = size = end - offsets[index]
+    current = state
+    while True:
+        block = _next_block(data, end, left, size, absorbed, NO_TAG)
+        # Else the compiler may split this loop in two, and park threads between messages.
+        cuda.syncwarp()
+        current = _compress(current, block)
+        left -= BLOCK_BYTES
+        if left + _MIN_PADDING <= 0:
+            _store(digests, index, current)
+            index = cuda.gridsize(1) + cuda.atomic.add(taken, 0, 1)
+            if index >= offsets.size - 1:
+                return
+            end = offsets[index + 1]
+            left = size = end - offsets[index]
+            current = state

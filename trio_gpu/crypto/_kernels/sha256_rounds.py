@@ -1,0 +1,59 @@
+"""SHA-256's constants and compression function (FIPS 180-4, sections 4 to 6)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+BLOCK_BYTES = 64
+DIGEST_BYTES = 32
+_MASK = 0xFFFFFFFF
+
+
+def _cube_root(n: int) -> int:
+    """Rounded down, by Newton's method from above."""
+    root = 1 << -(-n.bit_length() // 3)
+    while (better := (2 * root + n // root**2) // 3) < root:
+        root = better
+    return root
+
+
+_PRIMES = [p for p in range(2, 312) if all(p % q for q in range(2, p))]
+#: The first 32 fractional bits of the cube roots, and of the square roots, of the first primes.
+K = tuple(_cube_root(p << 96) & _MASK for p in _PRIMES)
+INITIAL_STATE = tuple(math.isqrt(p << 64) & _MASK for p in _PRIMES[:8])
+
+
+def compress(
+    state: Sequence[Any], block: Sequence[Any], rotr: Callable[..., Any], add: Callable[..., Any]
+) -> list[Any]:
+    """The state after one more block of 16 words.
+
+    The caller says how words rotate and add, so that this one text gives both the kernels'
+    straight-line code and the host's preparation of an HMAC key. In each sum the term that is ready
+    last comes last, which shortens the chain of instructions that wait for each other.
+    """
+    w = list(block)
+    a, b, c, d, e, f, g, h = state
+    for t in range(64):
+        if t >= 16:
+            sigma0 = rotr(w[t - 15], 7) ^ rotr(w[t - 15], 18) ^ (w[t - 15] >> 3)
+            sigma1 = rotr(w[t - 2], 17) ^ rotr(w[t - 2], 19) ^ (w[t - 2] >> 10)
+            w.append(add(w[t - 16], sigma0, w[t - 7], sigma1))
+        choice = g ^ (e & (f ^ g))
+        majority = (a & b) | (c & (a | b))
+        t1 = add(K[t], w[t], h, choice, rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25))
+        t2 = add(majority, rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22))
+        a, b, c, d, e, f, g, h = add(t2, t1), a, b, c, add(d, t1), e, f, g
+    return [add(old, new) for old, new in zip(state, (a, b, c, d, e, f, g, h), strict=True)]
+
+
+def state_after(block: bytes) -> list[int]:
+    """The state after a message's first block, worked out on the host."""
+    return compress(
+        INITIAL_STATE,
+        [int.from_bytes(block[n : n + 4], "big") for n in range(0, BLOCK_BYTES, 4)],
+        rotr=lambda word, bits: (word >> bits | word << 32 - bits) & _MASK,
+        add=lambda *terms: sum(terms) & _MASK,
+    )

@@ -1,0 +1,82 @@
+"""The Merkle tree hash of RFC 9162, section 2.1.1.
+
+The RFC splits a list of leaves at the largest power of two below its length. Pairing nodes level by
+level, and moving an odd one up unchanged, builds the same tree. It follows that each aligned run of
+2**k leaves is a subtree of its own. So the data can go through the device in such pieces, each
+leaving only its root, and those roots are then a level of the tree like any other.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .. import _library
+from ._digests import PLAIN, Scheme, hash_one, launch_over, piece_limits, rows_launch
+from ._inputs import HostBytes
+from ._kernels.sha256 import LEAF_TAG, hash_level
+from ._kernels.sha256_rounds import DIGEST_BYTES
+from ._messages import Messages, read_chunks
+from ._pipeline import deliver, each_piece, on_device, spans
+
+if TYPE_CHECKING:
+    from .. import DeviceArray, GpuContext
+
+_LEAF = Scheme(tag=LEAF_TAG)
+
+
+async def merkle_root(gpu: GpuContext, data: object, chunk_size: int = 4096) -> bytes:
+    """A 32-byte fingerprint of `data`, computed in parallel: the root of a SHA-256 Merkle tree.
+
+    Each `chunk_size` bytes are a leaf, and the last may be short. The root depends on `chunk_size`,
+    and is not the SHA-256 of the data.
+    """
+    leaves = await read_chunks(gpu, data, chunk_size)
+    if leaves.count == 0:
+        return (await hash_one(gpu, leaves.data, PLAIN)).tobytes()
+    nodes = await _subtree_roots(gpu, leaves, are_leaves=True)
+    while nodes.size > DIGEST_BYTES:
+        nodes = await _subtree_roots(gpu, Messages.chunks(nodes, DIGEST_BYTES), are_leaves=False)
+    return nodes.tobytes()
+
+
+async def _subtree_roots(gpu: GpuContext, level: Messages, *, are_leaves: bool) -> HostBytes:
+    """The roots of the largest subtrees over `level` that fit in a piece."""
+    max_bytes, max_count = piece_limits(gpu, level)
+    fitting = max_count
+    if level.data.nbytes > max_bytes:
+        fitting = min(fitting, max(max_bytes // level.longest, 1))
+    width = level.count if level.count <= fitting else 1 << (fitting.bit_length() - 1)
+    roots = np.empty((-(-level.count // width), DIGEST_BYTES), np.uint8)
+
+    async def reduce_piece(gpu: GpuContext, span: slice) -> None:
+        piece, root = level.part(span), roots[span.start // width]
+        if piece.data.nbytes > max_bytes:
+            # A single leaf, too long to upload at once.
+            root[:] = await hash_one(gpu, piece.data, _LEAF)
+            return
+        nodes = await on_device(gpu, piece.data)
+        launches = []
+        if are_leaves:
+            data, nodes = nodes, await gpu.empty(piece.count * DIGEST_BYTES, np.uint8)
+            launches.append(rows_launch(data, piece.longest, nodes, _LEAF))
+        await deliver(gpu, await _queue_levels(gpu, nodes, launches), root)
+
+    await each_piece(gpu, spans(level.count, width), reduce_piece)
+    return roots.reshape(-1)
+
+
+async def _queue_levels(
+    gpu: GpuContext, nodes: DeviceArray, launches: list[_library.Call]
+) -> DeviceArray:
+    """Queue `launches`, then every level above `nodes`, which it overwrites. Returns the root."""
+    count = nodes.nbytes // DIGEST_BYTES
+    spare = await gpu.empty((count + 1) // 2 * DIGEST_BYTES, np.uint8)
+    while count > 1:
+        count = (count + 1) // 2
+        parents = spare[: count * DIGEST_BYTES]
+        launches.append(launch_over(count, hash_level, nodes, parents, PLAIN.state))
+        nodes, spare = parents, nodes
+    await _library.launch_together(gpu, *launches)
+    return nodes

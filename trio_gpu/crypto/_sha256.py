@@ -1,0 +1,113 @@
+"""SHA-256 and HMAC-SHA-256: the public calls."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._digests import PLAIN, Scheme, as_state, hash_batch, hash_one
+from ._inputs import flatten, host_view, host_work, layout, overlap, read_data, read_out
+from ._kernels.sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, state_after
+from ._messages import Messages, read_chunks, read_messages
+
+if TYPE_CHECKING:
+    from .. import GpuContext
+
+Out = TypeVar("Out")
+
+#: Above this, `sha256` takes long enough that the caller should hear of the alternatives.
+WARNING_BYTES = 16 << 20
+
+
+async def sha256(gpu: GpuContext, data: object) -> bytes:
+    """The SHA-256 digest of one message, on the host or the device.
+
+    One message is serial work for one thread, far slower than `hashlib`. A long one goes in slices,
+    so that the call can be cancelled and other tasks get their turn.
+    """
+    message = await read_data(gpu, data)
+    if message.nbytes > WARNING_BYTES:
+        warnings.warn(
+            f"sha256 of one message is serial, and a GPU is slow at it ({message.nbytes} bytes "
+            "here): use merkle_root to fingerprint large data in parallel, or hashlib on the host",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return (await hash_one(gpu, message, PLAIN)).tobytes()
+
+
+@overload
+async def sha256_many(
+    gpu: GpuContext, messages: object, *, offsets: object = None, out: None = None
+) -> NDArray[np.uint8]: ...
+@overload
+async def sha256_many(
+    gpu: GpuContext, messages: object, *, offsets: object = None, out: Out
+) -> Out: ...
+async def sha256_many(
+    gpu: GpuContext, messages: object, *, offsets: object = None, out: object = None
+) -> Any:
+    """The SHA-256 digest of each message: a new `(n, 32)` uint8 NumPy array, or `out`.
+
+    `messages` is a sequence, a 2-D array with a message per row, or one flat buffer in which
+    message `i` is the bytes from `offsets[i]` to `offsets[i + 1]`.
+    """
+    return await _hash_into(gpu, await read_messages(gpu, messages, offsets), out, PLAIN)
+
+
+@overload
+async def sha256_chunks(
+    gpu: GpuContext, data: object, chunk_size: int, *, out: None = None
+) -> NDArray[np.uint8]: ...
+@overload
+async def sha256_chunks(gpu: GpuContext, data: object, chunk_size: int, *, out: Out) -> Out: ...
+async def sha256_chunks(
+    gpu: GpuContext, data: object, chunk_size: int, *, out: object = None
+) -> Any:
+    """Like `sha256_many`, for each `chunk_size` bytes of `data`. The last chunk may be short."""
+    return await _hash_into(gpu, await read_chunks(gpu, data, chunk_size), out, PLAIN)
+
+
+@overload
+async def hmac_sha256_many(
+    gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: None = None
+) -> NDArray[np.uint8]: ...
+@overload
+async def hmac_sha256_many(
+    gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: Out
+) -> Out: ...
+async def hmac_sha256_many(
+    gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object = None
+) -> Any:
+    """Like `sha256_many`, but HMAC-SHA-256 under one `key` of any length, on the host."""
+    secret = host_view(key, "key")
+    scheme = await host_work(gpu, secret.nbytes, _hmac_scheme, secret)
+    return await _hash_into(gpu, await read_messages(gpu, messages, offsets), out, scheme)
+
+
+def _hmac_scheme(secret: NDArray[Any]) -> Scheme:
+    """RFC 2104, with each padded key already absorbed: they reach the device as parameters only."""
+    flat = flatten(secret)
+    key = hashlib.sha256(flat.data).digest() if flat.size > BLOCK_BYTES else flat.tobytes()
+
+    def absorb(pad: int) -> tuple[np.uint32, ...]:
+        return as_state(state_after(bytes(byte ^ pad for byte in key.ljust(BLOCK_BYTES, b"\0"))))
+
+    return Scheme(absorb(0x36), BLOCK_BYTES, outer=Scheme(absorb(0x5C), BLOCK_BYTES))
+
+
+async def _hash_into(gpu: GpuContext, batch: Messages, out: object, scheme: Scheme) -> object:
+    if out is None:
+        out = np.empty((batch.count, DIGEST_BYTES), np.uint8)
+    shape, itemsize = layout(gpu, out, "out")
+    if len(shape) == 2 and shape[1] * itemsize != DIGEST_BYTES:
+        raise ValueError(f"out has rows of {shape[1] * itemsize} bytes, but a digest has 32")
+    target = await read_out(gpu, out, batch.count * DIGEST_BYTES)
+    if overlap(batch.data, target):
+        raise ValueError("out overlaps the data being hashed: give it memory of its own")
+    await hash_batch(gpu, batch, target, scheme)
+    return out
