@@ -1,0 +1,128 @@
+"""Timing, and the table that all the groups fill."""
+
+import importlib
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trio_gpu import GpuContext
+
+_PACKAGES = ("trio", "numba", "numba-cuda", "numpy", "torch", "cupy-cuda13x", "cryptography")
+
+
+class Report:
+    def __init__(self) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._group = self._device = ""
+
+    def begin(self, group: str, device: str) -> None:
+        self._group, self._device = group, device
+        print(f"\n{group}, on {device}", flush=True)
+
+    def add(
+        self,
+        name: str,
+        value: float,
+        unit: str,
+        target: float | None = None,
+        note: str = "",
+        *,
+        at_most: float | None = None,
+    ) -> float:
+        """`target` is the least that the value should be on an H100, and `at_most` the most."""
+        verdict = ""
+        if target is not None:
+            verdict = f"{'met' if value >= target else 'MISSED'}: at least {target:.4g}"
+        if at_most is not None:
+            verdict = f"{'met' if value <= at_most else 'MISSED'}: at most {at_most:.4g}"
+        row = {"group": self._group, "name": name, "value": value, "unit": unit, "note": note}
+        self.rows.append(row | {"at_least": target, "at_most": at_most})
+        figure = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        print(f"  {name:68} {figure:>9} {unit:7} {verdict} {note}".rstrip(), flush=True)
+        return value
+
+    def skip(self, name: str, why: str) -> None:
+        self.rows.append({"group": self._group, "name": name, "skipped": why})
+        print(f"  {name:68} skipped: {why}", flush=True)
+
+    def save(self, path: str) -> None:
+        machine = {"device": self._device, "cores": os.cpu_count()}
+        machine["python"] = platform.python_version()
+        for package in _PACKAGES:
+            try:
+                machine[package] = version(package)
+            except PackageNotFoundError:
+                machine[package] = None
+        with open(path, "w") as file:
+            json.dump({"machine": machine, "rows": self.rows}, file, indent=1)
+
+
+def peer(gpu: GpuContext, report: Report, module: str) -> Any:
+    """A library to compare with, or None after saying why not."""
+    if gpu.device.kind != "cuda":
+        report.skip(module, "needs a GPU")
+        return None
+    try:
+        library = importlib.import_module(module)
+    except ImportError:
+        report.skip(module, "not installed")
+        return None
+    if module == "torch" and not library.cuda.is_available():
+        report.skip(module, "built without CUDA")
+        return None
+    return library
+
+
+def check(right: object, what: str) -> None:
+    if not right:
+        raise AssertionError(f"wrong result: {what}")
+
+
+async def seconds(async_fn: Callable[[], Awaitable[object]], repeats: int = 7) -> float:
+    """The median of several runs, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        await async_fn()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+class LinkRates(NamedTuple):
+    """GB/s. `both_ways` is each direction's rate while both run; `device_copy` counts bytes in."""
+
+    up: float
+    down: float
+    both_ways: float
+    device_copy: float
+
+
+async def link_rates(gpu: GpuContext, quick: bool) -> LinkRates:
+    size = 1 << 20 if quick else 512 << 20
+    source, target = [await gpu.pinned_empty(size, np.uint8) for _ in range(2)]
+    first, second = [await gpu.zeros(size, np.uint8) for _ in range(2)]
+    source[:] = 7
+
+    async def up(context: GpuContext = gpu) -> None:
+        await context.to_device(source, out=first)
+        await context.synchronize()
+
+    async def down(context: GpuContext = gpu) -> None:
+        await context.to_host(second, out=target)
+
+    async def copy() -> None:
+        for _ in range(8):
+            await gpu.to_device(first, out=second)
+        await gpu.synchronize()
+
+    rates = [size / await seconds(fn, 5) / 1e9 for fn in (up, copy, down)]
+    both_ways = size / await seconds(lambda: gpu.gather(up, down, overlap=True), 5) / 1e9
+    check(np.array_equal(source[::4099], target[::4099]), "copies over the link")
+    return LinkRates(rates[0], rates[2], both_ways, 8 * rates[1])

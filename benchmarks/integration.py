@@ -1,0 +1,130 @@
+"""Graphs, a batcher in front of a PyTorch model, and other libraries' arrays as arguments."""
+
+import time
+import warnings
+
+import numpy as np
+import trio
+from numba import cuda
+
+import trio_gpu
+
+from .harness import check, peer, seconds
+from .kernels import increment
+
+
+async def graphs(gpu, report):
+    x, repeats = await gpu.zeros(1024, np.float32), 30
+
+    async def hundred(context):
+        for _ in range(100):
+            await context.launch(increment, x, grid=4, block=256)
+
+    graph = await gpu.capture(hundred)
+
+    async def timed(name, queue):
+        async def once():
+            await queue()
+            await gpu.synchronize()
+
+        await gpu.to_device(0, out=x)
+        took = await seconds(once, repeats)
+        check((await gpu.to_host(x) == 100 * (repeats + 1)).all(), name)
+        return report.add(f"100 small kernels, {name}", took * 1e6, "us")
+
+    ours = await timed("replay", lambda: gpu.replay(graph))
+    await timed("launch", lambda: hundred(gpu))
+    if peer(gpu, report, "numba"):
+        stream, y = cuda.stream(), cuda.to_device(np.zeros(1024, np.float32))
+
+        async def with_numba():
+            for _ in range(100):
+                increment[4, 256, stream](y)
+            stream.synchronize()
+
+        theirs = report.add(
+            "100 small kernels, numba", await seconds(with_numba, repeats) * 1e6, "us"
+        )
+        check((y.copy_to_host() == 100 * (repeats + 1)).all(), "numba")
+        report.add("100 small kernels, numba / replay", theirs / ours, "x", 12)
+
+
+async def serve(ask, inputs, expected, each):
+    """Requests a second and p99 in ms, with a task for each input."""
+    times, answers = [], []
+
+    async def client(index):
+        for _ in range(each):
+            start = time.perf_counter()
+            answers.append((index, await ask(inputs[index])))
+            times.append(time.perf_counter() - start)
+
+    start = time.perf_counter()
+    async with trio.open_nursery() as nursery:
+        for index in range(len(inputs)):
+            nursery.start_soon(client, index)
+    rate = len(times) / (time.perf_counter() - start)
+    indices, values = zip(*answers, strict=True)
+    check(np.allclose(values, expected[list(indices)], atol=1e-4), "the model's answers")
+    return rate, np.percentile(times, 99) * 1e3
+
+
+async def batching(gpu, report, torch):
+    nn = torch.nn
+    model = nn.Sequential(
+        nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+    )
+    inputs = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    expected = model(torch.from_numpy(inputs)).detach().numpy()
+    model.cuda()
+    torch.cuda.synchronize()
+
+    def infer(rows):
+        with torch.inference_mode():
+            return model(torch.from_numpy(rows).cuda()).cpu().numpy()
+
+    async def infer_batch(items):
+        return await gpu.run_sync(infer, np.stack(items))
+
+    async def median_of(ask, each):
+        runs = [await serve(ask, inputs, expected, each) for _ in range(4)]
+        return np.median(runs[1:], axis=0)
+
+    async with trio_gpu.open_batcher(infer_batch, max_size=256) as batcher:
+        rate, p99 = await median_of(batcher.submit, 40)
+    other_rate, other_p99 = await median_of(lambda row: trio.to_thread.run_sync(infer, row), 4)
+    report.add("PyTorch model, 256 tasks, batcher", rate, "req/s")
+    report.add("PyTorch model, 256 tasks, to_thread", other_rate, "req/s")
+    report.add("PyTorch model, batcher / to_thread", rate / other_rate, "x", 10)
+    report.add("PyTorch model, p99, to_thread", other_p99, "ms")
+    report.add("PyTorch model, p99, batcher", p99, "ms", at_most=other_p99)
+
+
+async def foreign_launch(gpu, report, name, array):
+    stream, count, repeats = cuda.stream(), 200, 9
+
+    async def ours():
+        for _ in range(count):
+            await gpu.launch(increment, array, grid=4, block=256)
+        await gpu.synchronize()
+
+    async def with_numba():
+        for _ in range(count):
+            increment[4, 256, stream](array)
+        stream.synchronize()
+
+    times = [await seconds(way, repeats) / count * 1e6 for way in (ours, with_numba)]
+    check((await gpu.to_host(array) == 2 * count * (repeats + 1)).all(), name)
+    report.add(f"launch with a {name} argument", times[0], "us")
+    report.add(f"launch with a {name} argument, numba", times[1], "us")
+    report.add(f"launch with a {name} argument, numba / ours", times[1] / times[0], "x", 2)
+
+
+async def measure(gpu, report, quick):
+    warnings.filterwarnings("ignore", "Grid size")
+    await graphs(gpu, report)
+    if torch := peer(gpu, report, "torch"):
+        await batching(gpu, report, torch)
+        await foreign_launch(gpu, report, "PyTorch", torch.zeros(1024, device="cuda"))
+    if cupy := peer(gpu, report, "cupy"):
+        await foreign_launch(gpu, report, "CuPy", cupy.zeros(1024, np.float32))

@@ -1,0 +1,121 @@
+"""Very many tasks, and very many jobs. Each is run in a new process, to see its memory alone."""
+
+import json
+import math
+import random
+import resource
+import sys
+import time
+
+import numpy as np
+import trio
+
+import trio_gpu
+
+from .harness import check
+from .kernels import increment
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * resource.getpagesize()
+
+
+async def job(gpu, number):
+    values = np.full(1024, number, np.int32)
+    if number % 4:
+        await gpu.run(increment, values, grid=4, block=256)
+    else:
+        x = await gpu.to_device(values)
+        await gpu.launch(increment, x, grid=4, block=256)
+        values = await gpu.to_host(x)
+    check(values.tobytes() == np.int32(number + 1).tobytes() * 1024, f"job {number}")
+
+
+async def crowd(gpu, tasks):
+    before, start = resident_bytes(), time.perf_counter()
+    peak = before
+
+    async def task(number):
+        nonlocal peak
+        await job(gpu, number)
+        if not number % 200:
+            peak = max(peak, resident_bytes())
+
+    async with trio.open_nursery() as nursery:
+        for number in range(tasks):
+            nursery.start_soon(task, number)
+    return {"us": (time.perf_counter() - start) / tasks * 1e6, "bytes": (peak - before) / tasks}
+
+
+async def soak(gpu, jobs):
+    """A tenth of the jobs are cancelled, a random number of scheduler rounds after they start."""
+    numbers, dice = iter(range(jobs)), random.Random(1)
+    doomed, memory, cancelled = [], [], 0
+
+    async def executioner():
+        while True:
+            await trio.lowlevel.checkpoint()
+            victims, doomed[:] = doomed[:], []
+            for scope in victims:
+                if dice.random() < 0.7:
+                    scope.cancel()
+                else:
+                    doomed.append(scope)
+
+    async def worker():
+        nonlocal cancelled
+        for number in numbers:
+            if not (number + 1) % (jobs // 10):
+                memory.append(resident_bytes())
+            if dice.random() >= 0.1:
+                await job(gpu, number)
+                continue
+            with trio.CancelScope() as scope:
+                doomed.append(scope)
+                await job(gpu, number)
+            cancelled += scope.cancelled_caught
+
+    async with trio.open_nursery() as outer:
+        outer.start_soon(executioner)
+        async with trio.open_nursery() as nursery:
+            for _ in range(256):
+                nursery.start_soon(worker)
+        outer.cancel_scope.cancel()
+    await gpu.synchronize()
+    left = gpu.statistics()
+    check(left.device_bytes == left.pinned_bytes == 0, f"memory left in use: {left}")
+    return {"cancelled": cancelled, "growth": max(memory) - memory[0], "resident": memory[0]}
+
+
+async def child(device, name, count):
+    async with trio_gpu.open_gpu_executor(device) as gpu:
+        await job(gpu, 0)
+        print(json.dumps(await {"crowd": crowd, "soak": soak}[name](gpu, int(count))))
+
+
+async def in_child(gpu, name, count):
+    device = "cpu" if gpu.device.kind == "cpu" else str(gpu.device.index)
+    command = [sys.executable, "-m", __name__, device, name, str(count)]
+    return json.loads((await trio.run_process(command, capture_stdout=True)).stdout)
+
+
+async def measure(gpu, report, quick):
+    few, many = (200, 2000) if quick else (10_000, 100_000)
+    results = [await in_child(gpu, "crowd", tasks) for tasks in (few, many)]
+    for tasks, result in zip((few, many), results, strict=True):
+        report.add(f"{tasks:,} tasks at once, time per task", result["us"], "us")
+        report.add(f"{tasks:,} tasks at once, memory per task", result["bytes"] / 1024, "KiB")
+    for what, key in (("time", "us"), ("memory", "bytes")):
+        ratio = results[1][key] / results[0][key] if results[0][key] else math.inf
+        report.add(f"{what} per task, {many:,} tasks / {few:,}", ratio, "x", at_most=1.5)
+
+    jobs = 2000 if quick else 1_000_000
+    result = await in_child(gpu, "soak", jobs)
+    report.add(f"{jobs:,} jobs, each result checked: cancelled", result["cancelled"], "jobs")
+    report.add("resident memory after the first tenth", result["resident"] / 2**20, "MiB")
+    report.add("its growth over the other nine", result["growth"] / 2**20, "MiB", at_most=8)
+
+
+if __name__ == "__main__":
+    trio.run(child, *sys.argv[1:])

@@ -1,0 +1,186 @@
+"""The small job: 4 KiB up, one kernel, 4 KiB down, wait."""
+
+import statistics
+import time
+import warnings
+
+import numpy as np
+import trio
+from numba import cuda
+
+from .harness import check, peer, seconds
+from .kernels import square
+
+VALUES = np.linspace(0, 2, 1024, dtype=np.float32)
+SQUARES = VALUES * VALUES
+
+
+@cuda.jit
+def reread(a, out):
+    total = 0.0
+    for i in range(64 * a.size):
+        total += a[(i * 33 + cuda.threadIdx.x) % 1024]
+    out[cuda.threadIdx.x] = total
+
+
+@cuda.jit
+def tally(a, out):
+    for i in range(a.size):
+        cuda.atomic.add(out, (i + cuda.threadIdx.x) % 32, a[i])
+
+
+def ours(gpu):
+    async def with_run():
+        values = VALUES.copy()
+        await gpu.run(square, values, grid=4, block=256)
+        return values
+
+    async def with_three_calls():
+        x = await gpu.to_device(VALUES)
+        await gpu.launch(square, x, grid=4, block=256)
+        return await gpu.to_host(x)
+
+    return with_run, with_three_calls
+
+
+async def in_tasks(job, tasks, each):
+    """Jobs a second. The results are checked after the clock has stopped."""
+    results = []
+
+    async def task():
+        for _ in range(each):
+            results.append(await job())
+
+    start = time.perf_counter()
+    async with trio.open_nursery() as nursery:
+        for _ in range(tasks):
+            nursery.start_soon(task)
+    rate = tasks * each / (time.perf_counter() - start)
+    check((np.array(results) == SQUARES).all(), job.__name__)
+    return rate
+
+
+def blocking(job, count):
+    start = time.perf_counter()
+    results = [job() for _ in range(count)]
+    rate = count / (time.perf_counter() - start)
+    check((np.array(results) == SQUARES).all(), job.__name__)
+    return rate
+
+
+def peers(gpu, report):
+    ways = {}
+    if torch := peer(gpu, report, "torch"):
+
+        def with_torch():
+            x = torch.from_numpy(VALUES).cuda()
+            x *= x
+            return x.cpu().numpy()
+
+        ways["PyTorch, blocking"] = lambda: blocking(with_torch, 2000)
+    if cupy := peer(gpu, report, "cupy"):
+
+        def with_cupy():
+            x = cupy.asarray(VALUES)
+            x *= x
+            return x.get()
+
+        ways["CuPy, blocking"] = lambda: blocking(with_cupy, 2000)
+    if peer(gpu, report, "numba"):
+        stream = cuda.stream()
+
+        def with_numba():
+            x = cuda.to_device(VALUES, stream=stream)
+            square[4, 256, stream](x)
+            result = x.copy_to_host(stream=stream)
+            stream.synchronize()
+            return result
+
+        ways["numba, blocking"] = lambda: blocking(with_numba, 400)
+    return ways
+
+
+def numba_in_threads():
+    """Generous to numba: each task has its stream and its buffers ready."""
+    ready = [
+        (cuda.pinned_array_like(VALUES), cuda.device_array_like(VALUES), cuda.stream())
+        for _ in range(256)
+    ]
+
+    async def with_to_thread():
+        pinned, x, stream = buffers = ready.pop()
+        pinned[:] = VALUES
+        x.copy_to_device(pinned, stream=stream)
+        square[4, 256, stream](x)
+        x.copy_to_host(pinned, stream=stream)
+        await trio.to_thread.run_sync(stream.synchronize)
+        result = np.array(pinned)
+        ready.append(buffers)
+        return result
+
+    return with_to_thread
+
+
+async def cliff(gpu, kernel):
+    """How much longer `run` takes than the three calls."""
+    ones = np.ones(1024, np.float32)
+    expected = 64 * 1024 if kernel is reread else 1024
+
+    async def with_run():
+        out = np.zeros(32, np.float32)
+        await gpu.run(kernel, ones, out, grid=1, block=32)
+        check((out == expected).all(), kernel.__name__)
+
+    async def with_calls():
+        x, out = await gpu.to_device(ones), await gpu.to_device(np.zeros(32, np.float32))
+        await gpu.launch(kernel, x, out, grid=1, block=32)
+        check((await gpu.to_host(out) == expected).all(), kernel.__name__)
+
+    return await seconds(with_run, 15) / await seconds(with_calls, 15)
+
+
+async def measure(gpu, report, quick):
+    warnings.filterwarnings("ignore", "Grid size")
+    with_run, with_three_calls = ours(gpu)
+    many, lone = (2, 50) if quick else (24, 2000)
+    async_ways = {
+        "run, 256 tasks": lambda: in_tasks(with_run, 256, many),
+        "three calls, 256 tasks": lambda: in_tasks(with_three_calls, 256, many),
+        "run, 1 task": lambda: in_tasks(with_run, 1, lone),
+        "three calls, 1 task": lambda: in_tasks(with_three_calls, 1, lone),
+    }
+    blocking_ways = peers(gpu, report)
+    if gpu.device.kind == "cuda":
+        threaded = numba_in_threads()
+        async_ways["numba, to_thread per sync, 256 tasks"] = lambda: in_tasks(threaded, 256, 2)
+
+    # The ways take turns, so that a change in the machine's speed falls on all of them.
+    samples = {name: [] for name in (*async_ways, *blocking_ways)}
+    for _ in range(2 if quick else 8):
+        for name, way in async_ways.items():
+            samples[name].append(await way())
+        for name, way in blocking_ways.items():
+            samples[name].append(way())
+    rates = {
+        name: report.add(name, statistics.median(rates[1:]), "jobs/s")
+        for name, rates in samples.items()
+    }
+    for name, other, target in (
+        ("run, 256 tasks", "PyTorch, blocking", 2.5),
+        ("run, 256 tasks", "numba, to_thread per sync, 256 tasks", 25),
+        ("three calls, 256 tasks", "PyTorch, blocking", 1.2),
+        ("three calls, 256 tasks", "numba, blocking", 6),
+        ("run, 1 task", "PyTorch, blocking", 1),
+    ):
+        if other in rates:
+            report.add(f"{name} / {other}", rates[name] / rates[other], "x", target)
+    for kernel, what in ((reread, "rereads its input"), (tally, "uses atomics")):
+        name = f"time of run / three calls, kernel that {what}"
+        report.add(name, await cliff(gpu, kernel), "x", at_most=1.5)
+
+    if gpu.device.kind == "cpu":
+        x = await gpu.zeros(1 << 22, np.float32)
+        took = await seconds(lambda: gpu.run(square, x, grid=x.size // 256, block=256), 3)
+        report.add(
+            "a simple kernel on the CPU device", took / x.size * 1e9, "ns/thread", at_most=100
+        )

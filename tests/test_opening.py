@@ -1,0 +1,90 @@
+"""Choosing a device, and what the package exports."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import trio_gpu
+from trio_gpu import crypto, testing
+
+OPEN = """
+import sys, trio, trio_gpu
+async def main():
+    for _ in range(2):
+        async with trio_gpu.open_gpu_executor(*sys.argv[1:]) as gpu:
+            print(gpu.device.kind)
+trio.run(main)
+"""
+
+
+def python(code, *args, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "TRIO_GPU_DEVICE"}
+    command = [sys.executable, "-W", "always::RuntimeWarning", "-c", code, *args]
+    return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=120)
+
+
+def test_with_no_gpu_auto_is_the_cpu_with_one_warning():
+    done = python(OPEN, CUDA_VISIBLE_DEVICES="")
+    assert done.stdout.split() == ["cpu", "cpu"]
+    assert done.stderr.count("RuntimeWarning: no NVIDIA GPU") == 1
+
+
+def test_the_simulator_is_named_as_the_cause():
+    done = python(OPEN, "cpu", NUMBA_ENABLE_CUDASIM="1")
+    assert "NoGpuError: NUMBA_ENABLE_CUDASIM=1" in done.stderr
+
+
+def test_importing_touches_no_gpu():
+    code = "import trio_gpu.crypto, trio_gpu.testing; print(open('/proc/self/maps').read())"
+    done = python(code)
+    assert "libpython" in done.stdout or "python" in done.stdout
+    assert "/dev/nvidia" not in done.stdout
+
+
+async def test_an_absent_gpu_is_not_replaced():
+    with pytest.raises(trio_gpu.NoGpuError, match=r"cuda:99|device='cpu'"):
+        async with trio_gpu.open_gpu_executor(99):
+            pass
+
+
+async def test_the_environment_chooses_the_device(monkeypatch):
+    monkeypatch.setenv("TRIO_GPU_DEVICE", "cpu")
+    async with trio_gpu.open_gpu_executor() as gpu:
+        assert (gpu.device.kind, gpu.device.index) == ("cpu", 0)
+        with pytest.raises(RuntimeError, match=r"gpu\.launch"):
+            _ = gpu.stream
+    monkeypatch.setenv("TRIO_GPU_DEVICE", "gpu0")
+    with pytest.raises(ValueError, match="'gpu0' in TRIO_GPU_DEVICE"):
+        trio_gpu.open_gpu_executor()
+
+
+@pytest.mark.cuda
+async def test_arrays_stay_on_their_device(gpu):
+    async with trio_gpu.open_gpu_executor("cpu") as cpu:
+        with pytest.raises(ValueError, match="made on cpu:0"):
+            await gpu.to_host(await cpu.zeros(1, "u1"))
+
+
+@pytest.mark.parametrize(
+    ("error", "options"),
+    [
+        (ValueError, {"device": "tpu"}),
+        (ValueError, {"device": "cuda:x"}),
+        (ValueError, {"device": -1}),
+        (TypeError, {"device": True}),
+        (TypeError, {"memory_limit": 1e9}),
+        (ValueError, {"memory_limit": 0}),
+        (TypeError, {"timeline": "trace.json"}),
+    ],
+)
+def test_bad_options(error, options):
+    with pytest.raises(error, match=next(iter(options))):
+        trio_gpu.open_gpu_executor(**options)
+
+
+@pytest.mark.parametrize("module", [trio_gpu, crypto, testing])
+def test_public_modules_export_nothing_by_accident(module):
+    public = {name for name in vars(module) if not name.startswith(("_", "@"))}
+    assert public - {"crypto", "testing"} == set(module.__all__)
