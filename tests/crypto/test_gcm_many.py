@@ -117,7 +117,8 @@ async def test_all_that_fail_are_named(gpu, monkeypatch, piece):
     assert caught.value.indices == (0, 1, 2)
 
 
-async def test_a_repeated_nonce_is_refused_only_for_encryption(gpu):
+async def test_a_repeated_nonce_is_refused_only_for_encryption(gpu, monkeypatch):
+    monkeypatch.setattr(_nonces, "_NONCES_AT_ONCE", 16)
     nonces = rows(50, 13).copy()
     nonces[41] = nonces[7]
     ragged = [bytes(8), *map(bytes, nonces[1:])]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ._inputs import HostBytes, host_work
 from ._messages import Messages, read_messages
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 SHORTEST, LONGEST = 8, 128
 #: Checking a nonce takes at most about as long as copying this many bytes.
 _NONCE_COST = 1024
+#: Nonces handled in one step, so that the passes over them hit the cache.
+_NONCES_AT_ONCE = 1 << 13
 #: Odd, so that multiplying by it loses nothing.
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -63,11 +66,20 @@ def _suspects(nonces: Messages, data: HostBytes) -> Iterable[int]:
     width = nonces.longest
     if width * nonces.count != data.size:
         return range(nonces.count)
-    prints = np.zeros(nonces.count, np.uint64)
-    for start in (*range(0, width - 8, 8), width - 8):
-        prints ^= np.ndarray(nonces.count, np.uint64, data.data, start, (width,))
-        prints *= _MIXER
-        prints ^= prints >> 32
-    ordered = np.sort(prints)
+    ordered = _fingerprints(data, width)
+    ordered.sort()
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    return map(int, np.flatnonzero(np.isin(prints, repeated))) if repeated.size else ()
+    if repeated.size == 0:
+        return ()
+    return map(int, np.flatnonzero(np.isin(_fingerprints(data, width), repeated)))
+
+
+def _fingerprints(data: HostBytes, width: int) -> NDArray[np.uint64]:
+    prints = np.zeros(data.size // width, np.uint64)
+    for first in range(0, prints.size, _NONCES_AT_ONCE):
+        run = prints[first : first + _NONCES_AT_ONCE]
+        for start in (*range(0, width - 8, 8), width - 8):
+            run ^= run >> 32
+            run ^= np.ndarray(run.size, np.uint64, data.data, first * width + start, (width,))
+            run *= _MIXER
+    return prints
