@@ -15,16 +15,11 @@ import trio
 
 from trio_gpu import DeviceArray, GpuContext, crypto
 
-from .harness import link_rates, seconds
+from .harness import check, link_rates, seconds
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 KEY = bytes(range(32))
 LEAF = 4 * KIB
-
-
-def check(name: str, right: bool) -> None:
-    if not right:
-        raise AssertionError(f"{name} gave a wrong result")
 
 
 def label(size: int) -> str:
@@ -80,7 +75,7 @@ async def batches(gpu: GpuContext, report: Any, data: DeviceArray) -> None:
         speed = await rate(int(offsets[-1]), partial(call, out=out))
         for index in np.linspace(0, count - 1, 100, dtype=int).tolist():
             message = await gpu.to_host(data[int(offsets[index]) : int(offsets[index + 1])])
-            check(name, (await gpu.to_host(out[index])).tobytes() == reference(message))
+            check((await gpu.to_host(out[index])).tobytes() == reference(message), name)
         report.add(f"{name}, on the device", speed, "GB/s", target, f"{count:,} messages")
 
     def every(width: int, total: int = data.size) -> range:
@@ -116,7 +111,7 @@ async def merkle_roots(
             expected = host_merkle_root(tile[:size])
         else:
             expected = root_of([tile_root] * (size // len(tile)))
-        check(name, await crypto.merkle_root(gpu, source) == expected)
+        check(await crypto.merkle_root(gpu, source) == expected, name)
         report.add(name, speed, "GB/s", target, note)
 
     await row("on the device", data, 550)
@@ -137,7 +132,7 @@ async def merkle_roots(
 
 async def one_message(gpu: GpuContext, report: Any, message: DeviceArray) -> None:
     speed = await rate(message.size, partial(crypto.sha256, gpu, message), 3)
-    check("sha256", await crypto.sha256(gpu, message) == sha256(await gpu.to_host(message)))
+    check(await crypto.sha256(gpu, message) == sha256(await gpu.to_host(message)), "sha256")
     report.add(f"sha256, one message of {label(message.size)}, on the device", speed, "GB/s")
 
 

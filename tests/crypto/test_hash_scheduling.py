@@ -2,6 +2,7 @@
 
 import hmac
 import random
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -124,26 +125,23 @@ async def test_cancelling_does_not_wait_for_the_device(gpu, small_pieces, call):
     assert not out.any()
 
 
-async def test_the_next_wait_covers_what_a_cancelled_pipeline_left_queued(gpu):
+async def test_later_work_follows_what_a_cancelled_pipeline_left_queued(gpu):
     source = await gpu.to_device(b"\1" * 100)
     target = await gpu.zeros(100, np.uint8)
-    forks, fetched = [], []
 
     async def work(fork, piece):
         if piece == 0:
-            forks.append(hold(fork))
-            forks[0].__enter__()
+            holds.enter_context(hold(fork))
             await fork.to_device(source, out=target)
             scope.cancel()
         await fork.synchronize()
 
-    async def fetch():
-        fetched.append(await gpu.to_host(target))
-
-    with trio.CancelScope() as scope:
-        await _pipeline.each_piece(gpu, range(2), work)
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(fetch)
-        await trio.lowlevel.checkpoint()
-        forks[0].__exit__(None, None, None)
-    assert fetched[0].all()
+    async with gpu.fork() as bystander:
+        with ExitStack() as holds:
+            with trio.CancelScope() as scope:
+                await _pipeline.each_piece(gpu, range(2), work)
+            snapshot = await gpu.to_device(target)
+            # Round trips, in which a copy that was not held back would run.
+            for _ in range(5):
+                await bystander.to_host(source)
+    assert (await gpu.to_host(snapshot)).all()

@@ -31,6 +31,7 @@ from .sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, compress
 NO_TAG, LEAF_TAG, NODE_TAG = -1, 0x00, 0x01
 #: Padding is at least a marker byte and an 8-byte length.
 _MIN_PADDING = 9
+_WHOLE_WARP = 0xFFFFFFFF
 
 
 @unrolled
@@ -188,23 +189,22 @@ def hash_ragged(
     that nobody has, and is back in step with its warp for the very next block. So a long message
     occupies one thread, and the warp's others go on through the short ones.
     """
+    count = offsets.size - 1
     index = cuda.grid(1)
-    if index >= offsets.size - 1:
-        return
-    end = offsets[index + 1]
-    left = size = end - offsets[index]
+    end = left = size = 0
+    if index < count:
+        end = offsets[index + 1]
+        left = size = end - offsets[index]
     current = state
-    while True:
-        block = _next_block(data, end, left, size, absorbed, NO_TAG)
-        # Else the compiler may split this loop in two, and park threads between messages.
-        cuda.syncwarp()
-        current = _compress(current, block)
-        left -= BLOCK_BYTES
-        if left + _MIN_PADDING <= 0:
-            _store(digests, index, current)
-            index = cuda.gridsize(1) + cuda.atomic.add(taken, 0, 1)
-            if index >= offsets.size - 1:
-                return
-            end = offsets[index + 1]
-            left = size = end - offsets[index]
-            current = state
+    # Without the vote, the compiler splits this loop in two and parks threads between messages.
+    while cuda.any_sync(_WHOLE_WARP, index < count):
+        if index < count:
+            current = _compress(current, _next_block(data, end, left, size, absorbed, NO_TAG))
+            left -= BLOCK_BYTES
+            if left + _MIN_PADDING <= 0:
+                _store(digests, index, current)
+                current = state
+                index = cuda.gridsize(1) + cuda.atomic.add(taken, 0, 1)
+                if index < count:
+                    end = offsets[index + 1]
+                    left = size = end - offsets[index]

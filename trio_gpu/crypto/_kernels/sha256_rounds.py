@@ -43,7 +43,7 @@ def compress(
             w.append(add(w[t - 16], sigma0, w[t - 7], sigma1))
         choice = g ^ (e & (f ^ g))
         majority = (a & b) | (c & (a | b))
-        t1 = add(K[t], w[t], h, choice, rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25))
+        t1 = add(K[t] + w[t], h, choice, rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25))
         t2 = add(majority, rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22))
         a, b, c, d, e, f, g, h = add(t2, t1), a, b, c, add(d, t1), e, f, g
     return [add(old, new) for old, new in zip(state, (a, b, c, d, e, f, g, h), strict=True)]
