@@ -1,0 +1,243 @@
+"""Random programs, and running one from the executor's opening to its end."""
+
+import contextlib
+import gc
+import threading
+import time
+from dataclasses import dataclass
+
+import model_steps as steps
+import numpy as np
+import outcome
+import pytest
+import trio
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from model_world import Context, World, mix, require
+
+import trio_gpu
+from trio_gpu._calls import transfer
+from trio_gpu._devices.cpu.queue import CpuQueues
+from trio_gpu._runtime import admission, lane, scheduler
+
+SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+#: Seconds after which a program counts as hung. The first one compiles a kernel.
+HANG = 30
+
+
+@dataclass
+class Program:
+    body: list
+    memory_limit: int | None
+    #: Whether the runtime's bounds are so small that small programs run into them.
+    cramped: bool
+    #: Whether the CPU device lags behind each marker, so that a misplaced one shows.
+    lagging: bool
+    #: How many steps begin before the device fails.
+    fault_at: int | None
+    #: For each task of the last act, how many calls it makes before its checkpoint.
+    chorus: list
+    #: Of Trio's scheduler.
+    seed: int
+
+
+def _simple_phrases():
+    index, cut, salt = st.integers(0, 3), st.sampled_from([0, 0, 1, 7]), st.integers(0, 999)
+    length = st.sampled_from([32, 32, 32, 1, 33, 100, 300, 1500])
+    new = st.builds(
+        steps.New, length, st.sampled_from(["plain", "strided", "pinned", "zeros"]), salt
+    )
+    read = st.builds(steps.Read, index, st.sampled_from(["new", "out", "pinned"]))
+    launch = st.builds(steps.Launch, index, index, cut, st.sampled_from([1, 1, 2, 12]))
+    drop = st.builds(steps.Drop, index)
+    simple = [
+        new,
+        read,
+        launch,
+        drop,
+        st.builds(steps.Wait),
+        st.builds(steps.Run, length, index, salt),
+        st.builds(steps.Write, index, cut, salt, st.booleans()),
+        st.builds(steps.Copy, index, index, cut) | st.builds(steps.Clone, index),
+        st.builds(steps.Narrow, index, cut),
+        st.builds(steps.Pause, st.integers(1, 6)),
+        st.builds(steps.CloseGate),
+    ]
+    # Left to chance, few programs would drop an array that is in use and then ask for another.
+    phrases = [st.tuples(step) for step in simple]
+    phrases += [st.tuples(new, launch, drop, new), st.tuples(launch, read)]
+    return phrases
+
+
+def _turnover(rounds):
+    """An array that only one held call still uses is dropped, and others of its size are made."""
+    new, drop = steps.New(32, "plain", 4), steps.Drop(0)
+    uses = [steps.Launch(0, 1, 0, 1), steps.Launch(1, 0, 0, 1), steps.Write(0, 0, 5, True)]
+    body = st.sampled_from([[use, drop, new, drop, new, drop, new] for use in uses])
+    return st.tuples(st.just(new), st.just(steps.Wait()), st.builds(steps.Hold, rounds, body))
+
+
+def _blocks(body):
+    def alone(step):
+        return st.tuples(step).map(list)
+
+    rounds = st.none() | st.integers(0, 40)
+    fork = st.builds(steps.Fork, st.booleans(), body)
+    cancel = st.builds(steps.Cancel, rounds, body | alone(fork))
+    held = st.builds(steps.Hold, rounds, body)
+    spawn = st.builds(steps.Spawn, st.lists(body | alone(fork | held), min_size=2, max_size=4))
+    all_held = st.builds(steps.Hold, rounds, alone(fork | cancel | spawn))
+    # Waits that arrive a few rounds apart are the coalescer's hard case.
+    late = st.tuples(st.builds(steps.Pause, st.integers(0, 5)), st.just(steps.Read(0, "new")))
+    staggered = st.builds(steps.Spawn, st.lists(late.map(list), min_size=2, max_size=3))
+    blocks = [st.tuples(block) for block in (spawn, held, fork, cancel, all_held, staggered)]
+    return [*blocks, _turnover(rounds)]
+
+
+def _sequences(phrases):
+    chosen = st.lists(st.one_of(phrases), min_size=2, max_size=4)
+    return chosen.map(lambda chosen: [step for phrase in chosen for step in phrase])
+
+
+def _bodies():
+    simple = _simple_phrases()
+    body = _sequences(simple)
+    for _ in range(2):
+        body = _sequences(simple + _blocks(body))
+    return _sequences(_blocks(body))
+
+
+def programs(*, faults):
+    start = [steps.New(32, "plain", 1), steps.New(100, "plain", 2), steps.New(32, "plain", 3)]
+    return st.builds(
+        Program,
+        body=_bodies().map(lambda body: start + body),
+        memory_limit=st.sampled_from([None, None, 1600, 2400, 16384]),
+        cramped=st.booleans(),
+        lagging=st.booleans(),
+        fault_at=st.sampled_from([None] * 12 + [4, 6, 9, 13, 18, 24]) if faults else st.none(),
+        chorus=st.lists(st.integers(0, 8), min_size=2, max_size=4),
+        seed=st.integers(0, 2**16),
+    )
+
+
+def _cramp(patch):
+    for module, name, value in (
+        (lane, "EASY", 4),
+        (admission, "EASY", 4),
+        (admission, "DEEP", 12),
+        (admission, "DEEP_TOTAL", 16),
+        (admission, "SHALLOW", 4),
+        (admission, "TOTAL", 40),
+        (scheduler, "TOTAL", 40),
+        (admission, "STAGING", 2048),
+        (transfer, "INLINE", 1024),
+        (transfer, "_PIECE", 1024),
+        (transfer, "AT_ONCE", 4096),
+    ):
+        patch.setattr(module, name, value)
+
+
+def _lag(patch):
+    pass_marker = CpuQueues.pass_marker
+
+    def pass_and_lag(queues, marker):
+        pass_marker(queues, marker)
+        time.sleep(5e-4)
+
+    patch.setattr(CpuQueues, "pass_marker", pass_and_lag)
+
+
+async def _check_coalescing(gpu, chorus):
+    """Tasks up to 8 calls apart share one sync, and one that never pauses starves nobody."""
+
+    async def sing(calls):
+        for _ in range(calls):
+            await gpu.empty(0, np.int64)
+        await gpu.synchronize()
+
+    before = gpu.statistics().syncs
+    async with trio.open_nursery() as nursery:
+        for calls in chorus:
+            nursery.start_soon(sing, calls)
+    require(gpu.statistics().syncs == before + 1, "checkpoints did not share a sync")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(gpu.synchronize)
+        for _ in range(40):
+            await gpu.empty(0, np.int64)
+        require(gpu.statistics().syncs == before + 2, "a busy task starved a waiting one")
+
+
+def _bytes_out(gpu):
+    """What the pools have handed out and not got back, whatever the statistics say."""
+    total = 0
+    for pool in (gpu._lane.host.memory, gpu._lane.host.pinned):
+        pool.merge()
+        free = sum(size for size, _, _ in pool._holes)
+        total += pool.reserved_bytes() - free - sum(span.size for span in pool._large_spares)
+    return total
+
+
+async def _act(program, world, patch):
+    task = steps.Task(world, Context(world.gpu))
+    try:
+        if program.cramped:
+            _cramp(patch)
+        if program.lagging:
+            _lag(patch)
+        await task.perform(program.body)
+        await task.perform([steps.Read(index, "new") for index in range(len(task.twins))])
+    finally:
+        task.twins.clear()
+    patch.undo()  # a bound that is reached may split a sync
+    await task.perform([steps.Wait()])
+    if not world.abandoned:
+        world.check_nothing_in_use()
+        await _check_coalescing(world.gpu, program.chorus)
+
+
+async def _main(program, device, patch):
+    broken = False
+    try:
+        async with trio_gpu.open_gpu_executor(device, memory_limit=program.memory_limit) as gpu:
+            world, out_before = World(gpu, program.memory_limit, program.fault_at), _bytes_out(gpu)
+            sample = np.zeros(1, np.int64)
+            await gpu.prepare(mix, sample, sample, 0)
+            await _act(program, world, patch)
+    except trio_gpu.BrokenGpuError:
+        if not world.faulted:
+            raise
+        broken = True
+    require(broken == world.faulted, "a fault was not reported")
+    require(not any(host.any() for host in world.reused), "a cancelled call wrote to the host")
+    world.check_nothing_in_use()
+    require(_bytes_out(gpu) <= out_before, "memory did not return to its pool")
+
+
+@contextlib.contextmanager
+def _repeatable(seed):
+    """With the collector off, memory that only it would release counts as leaked."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
+        trio._core._run._r.seed(seed)
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
+
+
+def check(program, device):
+    """Raises Violation, perhaps inside groups, if the runtime breaks a promise."""
+    results = []
+    with _repeatable(program.seed), pytest.MonkeyPatch.context() as patch:
+        # Exits are shielded, so only another thread can report a hang.
+        thread = threading.Thread(
+            target=lambda: results.append(outcome.capture(trio.run, _main, program, device, patch)),
+            daemon=True,
+        )
+        thread.start()
+        thread.join(HANG)
+    require(results, "the program hung")
+    results.pop().unwrap()

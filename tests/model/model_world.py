@@ -1,0 +1,152 @@
+"""What the model knows without asking the runtime, and the checks that follow from it.
+
+Work queued under a hold is known to be pending for as long as the hold lasts. That turns two races
+into plain facts: a wait for such work must not return, and its memory must not be handed out.
+"""
+
+import contextlib
+import weakref
+from dataclasses import dataclass, field
+
+import numpy as np
+import trio
+from numba import cuda
+
+from trio_gpu import GpuMemoryError
+from trio_gpu.testing import inject_fault
+
+#: `run` rounds each host array up to this many bytes.
+PADDING = 256
+
+
+class Violation(Exception):
+    """The runtime broke a promise."""
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Violation(complaint)
+
+
+@cuda.jit
+def mix(target, source, salt):
+    for i in range(cuda.grid(1), target.size, cuda.gridsize(1)):
+        target[i] = target[i] * 3 + source[i % source.size] + salt
+
+
+def mixed(target, source, salt):
+    """The same in NumPy. Repeating, skipping or reordering calls all change the result."""
+    return target * 3 + np.resize(source, target.size) + salt
+
+
+def noise(length, salt):
+    return (np.arange(1, length + 1, dtype=np.int64) + salt) * 0x1E3779B97F4A7C15
+
+
+class Extent:
+    """The addresses of one allocation. It lives for as long as the program has a view of them."""
+
+    def __init__(self, array):
+        self.range = range(array._address, array._address + array.nbytes)
+
+
+@dataclass
+class Twin:
+    """An array on the device, and what it will hold once the queued work is done."""
+
+    device: object
+    values: np.ndarray
+    extent: Extent
+    writable: bool = True
+
+    def __getitem__(self, part):
+        return Twin(self.device[part], self.values[part], self.extent, self.writable)
+
+
+@dataclass
+class Held:
+    active: bool = True
+    #: The addresses that the held work uses.
+    ranges: list = field(default_factory=list)
+
+
+@dataclass
+class Context:
+    gpu: object
+    holds: list = field(default_factory=list)
+
+
+class World:
+    def __init__(self, gpu, memory_limit, fault_at):
+        self.gpu, self.memory_limit, self.fault_at = gpu, memory_limit, fault_at
+        self.steps = 0
+        self.extents = weakref.WeakSet()
+        self.holds = []
+        self.faulted = self.abandoned = False
+        #: Host arrays of cancelled calls, which were zeroed at once and must stay so.
+        self.reused = []
+
+    def count_step(self, gpu):
+        if self.steps == self.fault_at:
+            inject_fault(gpu)
+            self.faulted = True
+        self.steps += 1
+
+    def pending(self, holds):
+        """A fault discards held work, so nothing is known to be pending after one."""
+        return [] if self.faulted else [held for held in holds if held.active]
+
+    def adopt(self, array, values):
+        extent = Extent(array)
+        in_use = [other.range for other in self.extents]
+        in_use += [used for held in self.pending(self.holds) for used in held.ranges]
+        for other in in_use:
+            apart = other.stop <= extent.range.start or extent.range.stop <= other.start
+            require(apart, "memory in use was handed out again")
+        self.extents.add(extent)
+        return Twin(array, values, extent)
+
+    @contextlib.contextmanager
+    def waiting(self, context):
+        holds, faulted = list(context.holds), self.faulted
+        yield
+        require(not self.pending(holds), "a wait returned before held work was done")
+        require(not faulted, "a wait succeeded after a fault")
+
+    @contextlib.contextmanager
+    def queueing(self, context, twins):
+        """The caller may add to `twins` inside the block."""
+        holds = list(context.holds)
+        yield
+        for held in holds:
+            held.ranges += [twin.extent.range for twin in twins]
+
+    @contextlib.contextmanager
+    def allocating(self, nbytes):
+        """Skips the rest of the block if memory is short, provided that it really is."""
+        try:
+            yield
+        except GpuMemoryError:
+            live = sum(len(extent.range) for extent in self.extents)
+            short = self.memory_limit is not None and live + nbytes + PADDING > self.memory_limit
+            require(short, "an allocation failed although waiting would have made room")
+
+    @contextlib.contextmanager
+    def lending(self, host):
+        """The caller of a cancelled call may reuse its array at once."""
+        try:
+            yield
+        except trio.Cancelled:
+            host[:] = 0
+            self.reused.append(host)
+            raise
+
+    def check_limit(self):
+        if self.memory_limit is not None:
+            used = self.gpu.statistics().device_bytes
+            require(used <= self.memory_limit, "memory_limit was exceeded")
+
+    def check_nothing_in_use(self):
+        statistics = self.gpu.statistics()
+        require(statistics.device_bytes == statistics.pinned_bytes == 0, "memory was left in use")
+        require(statistics.tasks_waiting == 0, "a task was left waiting")
