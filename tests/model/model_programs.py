@@ -62,6 +62,7 @@ def _simple_phrases():
         st.builds(steps.Narrow, index, cut),
         st.builds(steps.Pause, st.integers(1, 6)),
         st.builds(steps.CloseGate),
+        st.builds(steps.RunSync, index),
     ]
     # Left to chance, few programs would drop an array that is in use and then ask for another.
     phrases = [st.tuples(step) for step in simple]

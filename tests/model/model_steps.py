@@ -220,6 +220,17 @@ class Wait:
 
 
 @dataclass
+class RunSync:
+    index: int
+
+    async def __call__(self, task):
+        # On a GPU it may start PyTorch, which would load modules under a hold.
+        if task.gpu.device.kind == "cpu" and (twin := task.pick(self.index)) is not None:
+            with task.world.waiting(task.context):
+                await task.gpu.run_sync(len, twin.device)
+
+
+@dataclass
 class Pause:
     rounds: int
 

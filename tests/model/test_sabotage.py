@@ -6,7 +6,7 @@ from hypothesis import Phase, given, seed, settings
 from model_programs import SETTINGS, check, programs
 from model_world import Violation
 
-from trio_gpu._calls import launching
+from trio_gpu._devices.interface import Kernel
 from trio_gpu._runtime import coalescer, host
 from trio_gpu._runtime.allocator import Allocator
 from trio_gpu._runtime.coalescer import Coalescer
@@ -87,20 +87,20 @@ def fence_lets_go_when_placed(patch):
 
 @noticed_as("handed out again|wrong values")
 def launch_does_not_keep_its_arrays(patch):
-    def queue(original, lane, kernel, shape, arguments, *rest):
-        arguments.used.clear()
-        original(lane, kernel, shape, arguments, *rest)
+    def add(original, lane, places, used=()):
+        original(lane, places, [one for one in used if isinstance(one, Kernel)] or used)
 
-    wrap(patch, launching, "_queue", queue)
+    wrap(patch, Lane, "add", add)
 
 
 @noticed_as("wrong values")
-def staging_is_reused_at_once(patch):
-    def add(original, lane, places, used=()):
-        staged = lane.admission.staged
-        original(lane, places, [one for one in used if getattr(one, "account", 0) is not staged])
+def staging_is_reused_before_its_fence(patch):
+    def mark(original, lane):
+        fence, staged = original(lane), lane.admission.staged
+        fence.keep -= {one for one in fence.keep if getattr(one, "account", None) is staged}
+        return fence
 
-    wrap(patch, Lane, "add", add)
+    wrap(patch, Lane, "mark", mark)
 
 
 @noticed_as("handed out again|wrong values")

@@ -1,0 +1,31 @@
+"""Orders of events that random programs reach only once in many runs."""
+
+import numpy as np
+import pytest
+import trio
+from model_programs import HANG
+
+from trio_gpu import GpuMemoryError, open_gpu_executor
+
+
+async def test_an_upload_gets_staging_from_uploads_that_nobody_waits_for(gpu):
+    """When the third begins to wait, the first two have all the staging but have queued nothing."""
+    data = np.zeros(24 << 20, np.uint8)
+    target = await gpu.empty(data.shape, data.dtype)
+    with trio.fail_after(HANG):
+        await gpu.gather(*[lambda gpu: gpu.to_device(data, out=target)] * 3)
+
+
+@pytest.mark.parametrize("rounds", range(6))
+async def test_an_allocation_does_not_wait_for_a_sync_that_is_over(gpu_device, rounds):
+    async with open_gpu_executor(gpu_device, memory_limit=8) as gpu:
+        full = await gpu.empty(8, np.uint8)
+        for _ in range(20):
+            with trio.fail_after(HANG):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(gpu.synchronize)
+                    nursery.start_soon(gpu.synchronize)
+                    for _ in range(rounds):
+                        await trio.lowlevel.checkpoint()
+                    with pytest.raises(GpuMemoryError):
+                        await gpu.empty(full.shape, full.dtype)
