@@ -31,3 +31,32 @@ class Recording:
     def add(self, span: Span) -> None:
         self.total += 1
         self.spans.append(span)
+
+    def take(self) -> Section:
+        """Hand over what has been recorded, and start afresh."""
+        section = self.section()
+        self.spans.clear()
+        self.total = 0
+        return section
+
+    def section(self) -> Section:
+        spans = tuple(self.spans)
+        return Section(spans, dropped=self.total - len(spans))
+
+
+class Section(NamedTuple):
+    """A stretch of time, drawn from its own zero. The sections of one picture share a scale."""
+
+    spans: tuple[Span, ...]
+    #: How many earlier spans the recording had no room for.
+    dropped: int = 0
+    title: str = ""
+    subtitle: str = ""
+
+    @property
+    def start(self) -> float:
+        return min((span.start for span in self.spans), default=0.0)
+
+    @property
+    def duration(self) -> float:
+        return max((span.end for span in self.spans), default=0.0) - self.start

@@ -1,0 +1,107 @@
+"""`trio-gpu`: run the main job each way, and show how it went."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+from .. import GpuContext, Timeline, _timeline, open_gpu_executor
+from .._devices import discovery
+from .._timeline import text
+from .._timeline.rows import seconds
+from .._timeline.spans import Section
+from .job import WAYS, Job, Way
+from .progress import working
+
+_RUNS = 15
+
+
+@dataclass(frozen=True)
+class _Figures:
+    checkpoints: int
+    syncs: int
+    seconds: float
+
+
+async def show(device: str | None, timeline_path: Path | None) -> None:
+    if discovery.parse(device).kind == "auto" and not discovery.has_nvidia_gpu():
+        print("No NVIDIA GPU was found, so this uses the CPU device. `trio-gpu info` says more.")
+        device = "cpu"
+
+    async with open_gpu_executor(device, abandon_on_cancel=True) as gpu:
+        print(f"Device: {gpu.device.name}")
+        job = await Job.create(gpu)
+        print(
+            f"Job:    AES-128-CTR of {_size(job.plaintext.nbytes)} on the device, and SHA-256 of "
+            f"{_size(len(job.message))} from the host",
+            flush=True,
+        )
+        async with working("Compiling the kernels, unless they are cached"):
+            await job.aes_task(gpu)
+            await job.sha256_task(gpu)
+        figures = {name: await _measure(gpu, job, way) for name, way in WAYS.items()}
+
+    # Recording slows each call, so the lanes come from runs of their own.
+    timeline = Timeline()
+    async with open_gpu_executor(device, timeline=timeline) as gpu:
+        sections = [
+            (await _record(gpu, job, way, timeline))._replace(
+                title=name, subtitle=f"{_counts(figures[name])} · {gpu.device.name}"
+            )
+            for name, way in WAYS.items()
+        ]
+
+    print(f"\n{'':40}{'checkpoints':>12}{'real syncs':>12}{'time':>11}")
+    for name, row in figures.items():
+        print(f"{name:40}{row.checkpoints:12}{row.syncs:12}{seconds(row.seconds):>11}")
+    print(
+        f"\nEach is the median of {_RUNS} warm runs. The results are correct: SHA-256 by hashlib,"
+    )
+    print("and sampled AES blocks by NIST SP 800-38A and a reference in Python.")
+    print("\nThe same again with a Timeline, which slows each call a little:\n")
+    print(text.draw(sections))
+    if timeline_path is not None:
+        _timeline.save(timeline_path, sections)
+        print(f"\nSaved the timeline to {timeline_path}")
+
+
+async def _measure(gpu: GpuContext, job: Job, way: Way) -> _Figures:
+    await job.forget(gpu)
+    await way(gpu, job)
+    await job.check(gpu)
+    checkpoints, syncs, times = [], [], []
+    for _ in range(_RUNS):
+        before, start = gpu.statistics(), perf_counter()
+        await way(gpu, job)
+        times.append(perf_counter() - start)
+        after = gpu.statistics()
+        checkpoints.append(after.checkpoints - before.checkpoints)
+        syncs.append(after.syncs - before.syncs)
+    await job.check(gpu)
+    middle = statistics.median_high
+    return _Figures(middle(checkpoints), middle(syncs), middle(times))
+
+
+async def _record(gpu: GpuContext, job: Job, way: Way, timeline: Timeline) -> Section:
+    """The run of median length."""
+    runs = []
+    for _ in range(_RUNS):
+        await way(gpu, job)
+        runs.append(timeline._recording.take())
+    run = sorted(runs, key=lambda run: run.duration)[_RUNS // 2]
+    # Forks are numbered through all the runs, but the reader sees only this one.
+    tasks = sorted({(span.task_name, span.context) for span in run.spans if span.kind == "wait"})
+    names = {old: f"fork {i}" for i, (_, old) in enumerate(tasks, 1) if old.startswith("fork")}
+    spans = (span._replace(context=names.get(span.context, span.context)) for span in run.spans)
+    return run._replace(spans=tuple(spans))
+
+
+def _counts(figures: _Figures) -> str:
+    plural = "s" * (figures.syncs != 1)
+    return f"{figures.checkpoints} checkpoints, {figures.syncs} real sync{plural}"
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes >> 20} MiB" if nbytes >= 1 << 20 else f"{nbytes >> 10} KiB"

@@ -1,0 +1,94 @@
+"""`trio-gpu info`: what was found, and how to mend what is missing."""
+
+from __future__ import annotations
+
+import os
+import platform
+import textwrap
+from importlib import metadata
+from pathlib import Path
+
+import trio
+
+from .. import NoGpuError, open_gpu_executor
+from .._devices import discovery, kernel_cache
+
+_PACKAGES = ("trio-gpu", "trio", "numba", "numba-cuda", "cuda-bindings", "llvmlite", "numpy")
+_SETTINGS = (
+    "TRIO_GPU_DEVICE",
+    "TRIO_GPU_CACHE_DIR",
+    "CUDA_VISIBLE_DEVICES",
+    "NUMBA_ENABLE_CUDASIM",
+)
+
+
+def show(device: str | None) -> int:
+    """Returns 0 if the device that an executor would use can be opened, and else 1."""
+    _line("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in _PACKAGES:
+        _line(package, _version(package))
+    for name in _SETTINGS:
+        if name in os.environ:
+            _line("Setting", f"{name}={os.environ[name]}")
+    _line("Kernel cache", _cache(kernel_cache.folder()))
+    try:
+        # Any device that opens proves that numba's compiler, which the next step imports, is there.
+        trio.run(_open, "cpu")
+        _show_cuda()
+        if discovery.parse(device).kind == "auto" and not discovery.has_nvidia_gpu():
+            _line("Device in use", f"{trio.run(_open, 'cpu')}, because no NVIDIA GPU was found")
+        else:
+            _line("Device in use", trio.run(_open, device))
+    except NoGpuError as error:
+        _line("Device in use", f"none: {error}")
+        return 1
+    return 0
+
+
+def _show_cuda() -> None:
+    from .._devices.cuda import driver, toolkit
+
+    driver_version = None
+    try:
+        names = driver.device_names()
+    except NoGpuError as error:
+        _line("GPUs", f"none: {error}")
+    else:
+        driver_version = driver.version()
+        _line("NVIDIA driver", "for CUDA {}.{}".format(*driver_version))
+        for index, name in enumerate(names):
+            _line(f"cuda:{index}", name)
+    try:
+        found = toolkit.version(driver_version[0]) if driver_version else toolkit.version()
+        _line("CUDA toolkit", "{}.{}".format(*found))
+    except NoGpuError as error:
+        _line("CUDA toolkit", f"unusable, which matters only for a GPU: {error}")
+
+
+async def _open(device: str | None) -> str:
+    async with open_gpu_executor(device) as gpu:
+        kind, index, name = gpu.device.kind, gpu.device.index, gpu.device.name
+    return name if kind == "cpu" else f"{name} ({kind}:{index})"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed as a package"
+
+
+def _cache(folder: Path) -> str:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return (
+            f"{folder} cannot be written, so kernels that it lacks are compiled in every process. "
+            "Set TRIO_GPU_CACHE_DIR to a folder that can."
+        )
+    sizes = [path.stat().st_size for path in folder.glob("*.bin")]
+    return f"{folder} ({len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB)"
+
+
+def _line(name: str, value: str) -> None:
+    lines = textwrap.wrap(value, 80, break_long_words=False, break_on_hyphens=False)
+    print(f"{name:15}" + f"\n{'':15}".join(lines), flush=True)

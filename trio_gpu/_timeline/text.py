@@ -1,0 +1,54 @@
+"""The lanes as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .rows import Row, bars, columns, few_rows, longest, omissions, printable, seconds, shortened
+from .spans import Section
+
+_NAME = 24
+_CELLS = 50
+#: Later kinds are drawn over earlier ones.
+_MARKS = {"wait": "·", "call": "▌", "sync": "═", "copy": "░", "kernel": "█"}
+_LEGEND = "▌ queueing   · waiting   ═╡ real sync   ░ copy   █ kernel"
+
+
+def draw(sections: Sequence[Section]) -> str:
+    duration = longest(sections)
+    lines = []
+    for section in sections:
+        if section.title:
+            lines.append(printable(section.title))
+        origin, side = section.start, ""
+        for row in few_rows(section):
+            previous, side = side, "GPU" if row.group == "device" else "CPU"
+            name = shortened(row.name, _NAME)
+            name += " " * (_NAME - columns(name))
+            lane = _lane(row, origin, _CELLS / duration)
+            lines.append(f"{side if side != previous else '':3} {name}│{lane}│")
+        if note := omissions(section):
+            lines.append(note)
+    if any(section.spans for section in sections):
+        lines.append(f"{'':{4 + _NAME}}0{seconds(duration):>{_CELLS + 1}}")
+        lines.append(f"    {_LEGEND}")
+    return "\n".join(lines)
+
+
+def _lane(row: Row, origin: float, scale: float) -> str:
+    cells = [" "] * _CELLS
+    for kind, mark in _MARKS.items():
+        for bar in bars((span for span in row.spans if span.kind == kind), origin, scale, 0.5):
+            left = min(round(bar.left), _CELLS - 1)
+            follows = left > 0 and cells[left - 1] == mark
+            right = min(max(round(bar.right), left + 1), _CELLS)
+            cells[left:right] = mark * (right - left)
+            if kind == "sync":
+                cells[right - 1] = "╡"
+            elif kind == "kernel" and bar.count == 1 and right - left > 2:
+                if follows:
+                    cells[left] = "▐"  # a gap, to tell it from the one before
+                label = f" {printable(bar.first.label)} "
+                if label.isascii() and len(label) + 2 <= right - left:
+                    cells[left + 1 : left + 1 + len(label)] = label
+    return "".join(cells)
