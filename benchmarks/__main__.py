@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 import traceback
+import warnings
 
 import trio
 
@@ -30,6 +31,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown group {unknown.pop()}: choose from {', '.join(GROUPS)}")
+    warnings.filterwarnings("ignore", ".*Grid size")  # numba's, about the peers' small launches
     report, failed = Report(), False
     for name in options.groups or GROUPS:
         try:

@@ -1,7 +1,6 @@
 """Graphs, a batcher in front of a PyTorch model, and other libraries' arrays as arguments."""
 
 import time
-import warnings
 
 import numpy as np
 import trio
@@ -121,7 +120,6 @@ async def foreign_launch(gpu, report, name, array):
 
 
 async def measure(gpu, report, quick):
-    warnings.filterwarnings("ignore", "Grid size")
     await graphs(gpu, report)
     if torch := peer(gpu, report, "torch"):
         await batching(gpu, report, torch)

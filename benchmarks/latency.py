@@ -3,7 +3,6 @@
 import itertools
 import statistics
 import time
-import warnings
 
 import numpy as np
 import trio
@@ -258,7 +257,6 @@ async def large_copies(gpu, report, quick):
 
 
 async def measure(gpu, report, quick):
-    warnings.filterwarnings("ignore", "Grid size")
     second = await steps_per_second(gpu)
     await heartbeats(gpu, report, quick, int(second * (0.01 if quick else 0.1)))
     await overlap(gpu, report, quick, second)

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import warnings
 
 import numpy as np
 import trio
@@ -12,7 +11,7 @@ from .harness import check, peer, seconds
 from .kernels import square
 
 VALUES = np.linspace(0, 2, 1024, dtype=np.float32)
-SQUARES = VALUES * VALUES
+SQUARES = (VALUES * VALUES).tobytes()
 
 
 @cuda.jit
@@ -44,28 +43,24 @@ def ours(gpu):
 
 
 async def in_tasks(job, tasks, each):
-    """Jobs a second. The results are checked after the clock has stopped."""
-    results = []
+    """Jobs a second."""
 
     async def task():
         for _ in range(each):
-            results.append(await job())
+            check((await job()).tobytes() == SQUARES, "a small job")
 
     start = time.perf_counter()
     async with trio.open_nursery() as nursery:
         for _ in range(tasks):
             nursery.start_soon(task)
-    rate = tasks * each / (time.perf_counter() - start)
-    check((np.array(results) == SQUARES).all(), job.__name__)
-    return rate
+    return tasks * each / (time.perf_counter() - start)
 
 
 def blocking(job, count):
     start = time.perf_counter()
-    results = [job() for _ in range(count)]
-    rate = count / (time.perf_counter() - start)
-    check((np.array(results) == SQUARES).all(), job.__name__)
-    return rate
+    for _ in range(count):
+        check(job().tobytes() == SQUARES, "a small job")
+    return count / (time.perf_counter() - start)
 
 
 def peers(gpu, report):
@@ -140,9 +135,8 @@ async def cliff(gpu, kernel):
 
 
 async def measure(gpu, report, quick):
-    warnings.filterwarnings("ignore", "Grid size")
     with_run, with_three_calls = ours(gpu)
-    many, lone = (2, 50) if quick else (24, 2000)
+    many, lone = (2, 50) if quick else (50, 2000)
     async_ways = {
         "run, 256 tasks": lambda: in_tasks(with_run, 256, many),
         "three calls, 256 tasks": lambda: in_tasks(with_three_calls, 256, many),

@@ -173,7 +173,7 @@ async def test_every_call_is_a_checkpoint_and_does_nothing_if_cancelled(gpu, x):
 
 
 @pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:Grid size")
+@pytest.mark.filterwarnings("ignore:.*Grid size")
 async def test_launches_by_hand_are_coalesced_and_covered(gpu, x):
     async def by_hand(gpu):
         add[1, 4, gpu.stream](x, 1)

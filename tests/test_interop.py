@@ -102,7 +102,7 @@ async def test_imports_follow_a_slow_pytorch_producer(gpu, torch, side_stream):
 
 
 @pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:Grid size")
+@pytest.mark.filterwarnings("ignore:.*Grid size")
 async def test_imports_follow_slow_cupy_and_numba_producers(gpu, cupy):
     theirs = cupy.zeros(4, np.int64)
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -12,7 +12,7 @@ from numba import cuda
 from trio_gpu._calls.transfer import AT_ONCE, INLINE
 from trio_gpu.testing import hold
 
-pytestmark = pytest.mark.filterwarnings("ignore:Grid size", "ignore:Host array used")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size", "ignore:.*Host array used")
 
 Point = collections.namedtuple("Point", "x y")
 RECORD = np.dtype([("count", "i2"), ("weight", "f8")], align=True)

@@ -1,5 +1,6 @@
 """Promises 5 and 6: nothing is reused too early, and pressure waits."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -53,7 +54,7 @@ async def test_an_array_dropped_while_another_fork_uses_it(gpu):
 
 
 @pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:Grid size")
+@pytest.mark.filterwarnings("ignore:.*Grid size")
 async def test_an_array_dropped_after_a_launch_by_hand(gpu):
     x = await gpu.zeros(100, np.int64)
     await gpu.run(add, x, 0, grid=1, block=1)
@@ -236,7 +237,7 @@ def test_a_pools_spans_never_overlap_and_all_come_back(steps):
         elif drop == 5:
             pool.shrink()
         spans = sorted((b.address, b.address + b.span.size, b.span.segment) for b in blocks)
-        assert all(a[1] <= b[0] for a, b in zip(spans, spans[1:], strict=False))
+        assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
         assert all(at <= start and end <= at + memory.live[at] for start, end, at in spans)
     blocks.clear()
     pool.shrink(keep=1)

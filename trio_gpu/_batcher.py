@@ -14,7 +14,7 @@ import outcome
 import trio
 from trio.lowlevel import Abort, Task, enable_ki_protection
 
-from ._scopes import plain_nursery
+from ._scopes import Uninterrupted, plain_nursery
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -131,7 +131,7 @@ def open_batcher(
         raise ValueError(f"max_size must be at least 1, not {max_size}")
     if math.isnan(max_delay) or max_delay < 0:
         raise ValueError(f"max_delay is a number of seconds, 0 or more, not {max_delay}")
-    return _open(Batcher(async_fn, operator.index(max_size), max_delay))
+    return Uninterrupted(_open(Batcher(async_fn, operator.index(max_size), max_delay)))
 
 
 @asynccontextmanager

@@ -10,12 +10,14 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar, TypeVarTuple, overload
 
 import numpy.typing as npt
 import trio
+from numpy import ndarray
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from . import _graph
 from ._arrays.device_array import DeviceArray
 from ._arrays.layout import parse_layout
-from ._calls import arrays, guests, launching
+from ._calls import arrays, guests, launching, quick
+from ._calls.arguments import flatten
 from ._devices.interface import DeviceFault, DeviceInfo
 from ._graph import Graph
 from ._runtime.lane import Lane
@@ -118,35 +120,97 @@ class GpuContext:
         """
         return await self._call(arrays.pinned_empty, parse_layout(shape, dtype))
 
+    @enable_ki_protection
     async def to_device(self, data: object, *, out: object = None) -> DeviceArray:
         """Queue a copy of an array (on the host or the device) or of a bytes-like (as uint8).
 
         A scalar fills `out`. Ordinary host memory may be changed as soon as this returns.
         """
-        return await self._call(arrays.to_device, data, out)
+        await checkpoint()
+        lane = self._lane
+        try:
+            if not lane.ready():
+                await lane.admission.admit()
+            if type(data) is ndarray and out is None:
+                array = quick.to_device(lane, data)
+                if array is not None:
+                    return array
+            return await arrays.to_device(lane, data, out)
+        except DeviceFault as fault:
+            raise await lane.scheduler.noticed(fault) from fault.__cause__
 
+    @enable_ki_protection
     async def to_host(self, array: object, *, out: object = None) -> npt.NDArray[Any]:
         """Queue a copy to the host, and wait as `synchronize` does."""
-        return await self._waiting_call(arrays.to_host, array, out)
+        await checkpoint_if_cancelled()
+        lane = self._lane
+        try:
+            if not lane.ready():
+                await lane.admission.admit()
+            if (
+                type(array) is DeviceArray
+                and out is None
+                and (staged := quick.to_host(lane, array))
+            ):
+                await lane.checkpoint()
+                return staged[0].copy()
+            return await arrays.to_host(lane, array, out)
+        except DeviceFault as fault:
+            raise await lane.scheduler.noticed(fault) from fault.__cause__
 
     async def prepare(self, kernel: object, *args: object) -> None:
         """Compile and load a kernel for such arguments, and run nothing."""
         await self._call(launching.prepare, kernel, args)
 
+    @enable_ki_protection
     async def launch(
         self, kernel: object, *args: object, grid: _Shape, block: _Shape, shared_bytes: int = 0
     ) -> None:
         """Queue a `@cuda.jit` kernel, whose arrays are on the device."""
-        await self._call(launching.launch, kernel, args, grid, block, shared_bytes)
+        await checkpoint()
+        lane = self._lane
+        try:
+            if not lane.ready():
+                await lane.admission.admit()
+            arguments = flatten(lane, kernel, args, False)
+            if not quick.launch(lane, arguments, grid, block, shared_bytes):
+                await launching.launch(lane, arguments, grid, block, shared_bytes)
+        except DeviceFault as fault:
+            raise await lane.scheduler.noticed(fault) from fault.__cause__
 
+    @enable_ki_protection
     async def run(
         self, kernel: object, *args: object, grid: _Shape, block: _Shape, shared_bytes: int = 0
     ) -> None:
         """Launch and wait. NumPy arrays are copied up, and the writable ones back."""
-        await self._waiting_call(launching.run, kernel, args, grid, block, shared_bytes)
+        await checkpoint_if_cancelled()
+        lane = self._lane
+        try:
+            if not lane.ready(False) or lane.crowded:
+                await lane.admission.admit_to_batch()
+            arguments = flatten(lane, kernel, args, True)
+            ticket = quick.run(lane, arguments, grid, block, shared_bytes)
+            if ticket is None:
+                await launching.launch(lane, arguments, grid, block, shared_bytes, wait=True)
+                return
+            del arguments
+            batch, turn, results = ticket
+            try:
+                await lane.checkpoint()
+            except BaseException:
+                # What the caller does next, even by hand on the stream, must follow this launch.
+                if lane.deferred and not lane.gate.closed:
+                    lane.flush()
+                raise
+            if turn in batch.errors:
+                raise batch.errors[turn]
+            for array, staged in results:
+                array[...] = staged
+        except DeviceFault as fault:
+            raise await lane.scheduler.noticed(fault) from fault.__cause__
 
     async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
-        """Call `fn` in a thread, with our stream current for PyTorch and CuPy; wait for its work."""
+        """Call `fn` in a thread, on this stream for PyTorch and CuPy, and wait for its work."""
         return await self._waiting_call(guests.run_sync, fn, args)
 
     async def capture(
@@ -158,9 +222,11 @@ class GpuContext:
         recording = _graph.RecordingLane(self._lane)
         try:
             await async_fn(_Recorder(recording), *args)
+            recording.closed = True
+            return await self._call(_graph.build, recording)
         finally:
             recording.closed = True
-        return await self._call(_graph.build, recording)
+            recording.keep.clear()
 
     async def replay(self, graph: Graph) -> None:
         """Queue a graph, like one launch."""
@@ -207,10 +273,11 @@ class GpuContext:
         await checkpoint_if_cancelled()
         self._lane.check()
         results: list[Any] = [None] * len(async_fns)
+        forks = [self.fork() for _ in async_fns] if overlap else []
 
         async def serve(index: int, async_fn: _Job[Any]) -> None:
             if overlap:
-                async with self.fork() as fork:
+                async with forks[index] as fork:
                     results[index] = await async_fn(fork)
             else:
                 results[index] = await async_fn(self)
@@ -252,9 +319,11 @@ class _Recorder(GpuContext):
     def stream(self) -> NoReturn:
         _graph.refuse("work queued by hand")
 
-    async def _waiting_call(self, call: Callable[..., Awaitable[A]], *args: object) -> NoReturn:
+    async def _refuse_to_wait(self, *args: object, **options: object) -> NoReturn:
         self._lane.check()
         _graph.refuse("a call that waits")
+
+    synchronize = to_host = run = run_sync = _refuse_to_wait
 
     async def replay(self, graph: Graph) -> NoReturn:
         _graph.refuse("a replay")

@@ -15,7 +15,7 @@ from ._errors import BrokenGpuError
 from ._runtime.host import open_host
 from ._runtime.scheduler import Scheduler
 from ._runtime.tracer import Tracer
-from ._scopes import plain_nursery, wait_at_exit
+from ._scopes import Uninterrupted, plain_nursery, wait_at_exit
 from ._timeline import Timeline
 
 
@@ -42,7 +42,7 @@ def open_gpu_executor(
     if timeline is not None and not isinstance(timeline, Timeline):
         raise TypeError(f"timeline is a trio_gpu.Timeline(), not {timeline!r}")
     tracer = None if timeline is None else Tracer(timeline._recording)
-    return _executor(choice, memory_limit, abandon_on_cancel, tracer)
+    return Uninterrupted(_executor(choice, memory_limit, abandon_on_cancel, tracer))
 
 
 @asynccontextmanager

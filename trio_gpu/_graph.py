@@ -75,7 +75,7 @@ class RecordingLane(Lane):
         super().check()
 
     def ready(self, flush: bool = True) -> bool:
-        return not self.closed
+        return False
 
     def add(self, places: int, used: Iterable[object] = ()) -> None:
         self.keep.update(used)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -23,6 +26,21 @@ async def plain_nursery() -> AsyncIterator[trio.Nursery]:
         raise error
     finally:
         del error  # or this frame, its traceback and the arrays in it would form a cycle
+
+
+class Uninterrupted(Generic[T]):
+    """Keeps Ctrl-C out of contextlib's own frames, where it would skip the clean-up."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    @enable_ki_protection
+    async def __aenter__(self) -> T:
+        return await self._manager.__aenter__()
+
+    @enable_ki_protection
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._manager.__aexit__(*error)
 
 
 def _urgency(error: BaseException) -> int:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._devices.signatures import ArrayKind
+from .._runtime.pool import ALIGNMENT
 
 
 class Layout:
     """Of a C-contiguous array."""
-
-    __slots__ = ("dtype", "head", "kind", "nbytes", "raw", "shape", "size", "strides", "tail")
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         check_dtype(dtype)
@@ -23,15 +22,22 @@ class Layout:
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
         self.strides = c_strides(shape, dtype.itemsize)
-        #: NumPy copies records field by field, which would leave their padding as it found it.
-        self.raw = np.dtype((np.void, dtype.itemsize)) if dtype.names else None
+        self.raw = raw_dtype(dtype) if dtype.names else None
         self.kind = ArrayKind(dtype, len(shape), "C", False)
         #: As a kernel argument, what comes before its address and what comes after.
         self.head = self.size, dtype.itemsize
         self.tail = shape + self.strides
+        self.words = *self.head, 0, *self.tail
+        #: The room that it takes among other arrays.
+        self.padded = -(-self.nbytes // ALIGNMENT) * ALIGNMENT
 
 
 layout_of = functools.lru_cache(maxsize=4096)(Layout)
+
+
+def raw_dtype(record: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy copies records field by field, which would leave their padding as it found it."""
+    return np.dtype((np.void, record.itemsize))
 
 
 def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from .._arrays import foreign, on_host
 from .._arrays.device_array import DeviceArray
@@ -15,6 +16,7 @@ from .._arrays.layout import Layout, layout_of
 from .._devices import signatures
 from .._devices.interface import Kernel, Shape
 from .._devices.signatures import ArrayKind, RecordKind, TupleKind
+from .._runtime.host import KernelKey
 from .._runtime.lane import Lane
 
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefdFD"}
@@ -26,52 +28,82 @@ _INT64 = 1 << 63
 HostArgument = tuple[int, on_host.HostArray, Layout, bool]
 
 
-class Arguments:
-    __slots__ = ("_kernel", "_lane", "afterwards", "hosts", "key", "streams", "used", "words")
+#: The kernel's key; the words to pack; what must stay alive until the kernel has ended; the
+#: arrays on the host; and the rarer needs. A plain tuple, since every launch makes one.
+Arguments = tuple[KernelKey, list[Any], list[object], list[HostArgument], "Extras | None"]
 
-    def __init__(self, lane: Lane, kernel: Any, args: Iterable[Any], on_host: bool) -> None:
-        """`on_host` says whether NumPy arrays are allowed."""
-        self._lane, self._kernel = lane, kernel
-        self.words: list[Any] = []
-        #: What must stay alive until the kernel has ended.
-        self.used: list[object] = []
-        self.hosts: list[HostArgument] = []
-        #: Other libraries' streams that it must follow.
-        self.streams: tuple[int, ...] = ()
-        #: What the kernel's extensions want called after the launch.
-        self.afterwards: list[Callable[[], object]] | None = None
-        if not callable(kernel):
-            signatures.check_kernel(kernel)
-        key = [kernel]
-        for value in args:
-            key.append(self._add(value, on_host))
-        self.key = tuple(key)
 
-    def _add(self, value: Any, allow_host: bool) -> Hashable:
-        """Flatten one argument, and return its kind. The commonest come first."""
+def flatten(lane: Lane, kernel: Any, args: Iterable[Any], allow_host: bool) -> Arguments:
+    """The commonest kinds of argument are handled here, and the rest by `Extras`."""
+    key = [kernel]
+    words: list[Any] = []
+    used: list[object] = []
+    hosts: list[HostArgument] = []
+    extras = None
+    for value in args:
         cls = type(value)
+        if cls is DeviceArray and value._host is lane.host:
+            layout = value._layout
+            key.append(layout.kind)
+            words += layout.head
+            words.append(value._address)
+            words += layout.tail
+            used.append(value._block)
+        elif cls is ndarray and allow_host and value.flags.carray:
+            layout = layout_of(value.shape, value.dtype)
+            key.append(layout.kind)
+            hosts.append((len(words) + 2, value, layout, True))
+            words += layout.words
+        elif cls in _PLAIN or (cls is int and -_INT64 <= value < _INT64):
+            key.append(cls)
+            words.append(value)
+        else:
+            extras = extras or Extras(lane, kernel, words, used, hosts)
+            key.append(extras.add(value, allow_host))
+    return tuple(key), words, used, hosts, extras
+
+
+class Extras:
+    """Flattens the rarer arguments into the same lists, and notes what more they need."""
+
+    __slots__ = ("_kernel", "_lane", "afterwards", "hosts", "streams", "used", "words")
+
+    def __init__(
+        self,
+        lane: Lane,
+        kernel: Any,
+        words: list[Any],
+        used: list[object],
+        hosts: list[HostArgument],
+    ) -> None:
+        signatures.check_kernel(kernel)
+        self._lane, self._kernel = lane, kernel
+        self.words, self.used, self.hosts = words, used, hosts
+        #: Other libraries' streams that the launch must follow.
+        self.streams: set[int] = set()
+        #: What the kernel's extensions want called after it.
+        self.afterwards: list[Callable[[], object]] = []
+
+    def add(self, value: Any, allow_host: bool) -> Any:
+        """Flatten one argument, and return its kind."""
+        cls: Any = type(value)
         if cls is DeviceArray:
             if value._host is not self._lane.host:
                 raise wrong_device(self._lane, value)
             layout = value._layout
             self.words += (*layout.head, value._address, *layout.tail)
             self.used.append(value._block)
-            return layout.kind  # type: ignore[no-any-return]
-        if cls is np.ndarray and allow_host:
-            return self._add_host(value, write_back=True)
+            return layout.kind
         if cls in _PLAIN or (cls is int and -_INT64 <= value < _INT64):
             self.words.append(value)
             return cls
-        signatures.check_kernel(self._kernel)
         if self._kernel.targetoptions.get("extensions"):
-            if self.afterwards is None:
-                self.afterwards = []
             lane = self._lane
             stream = 0 if lane.queue.handle is None else lane.queue.numba_stream()
             extended = signatures.apply_extensions(self._kernel, value, stream, self.afterwards)
             if extended is not None:
                 self.used.append(foreign.Keepsake(value))
-                self._add(extended[1], allow_host)
+                self.add(extended[1], allow_host)
                 return extended[0]
         return self._add_other(value, allow_host)
 
@@ -81,12 +113,12 @@ class Arguments:
             if _PLAIN.issuperset(kinds):
                 self.words += value
             else:
-                kinds = tuple([self._add(item, allow_host) for item in value])
+                kinds = tuple([self.add(item, allow_host) for item in value])
             return TupleKind(type(value), kinds)
         if foreign.lives_on(self._lane.host, value):
             return self._add_foreign(value)
         if isinstance(value, enum.Enum):
-            self._add(value.value, allow_host)
+            self.add(value.value, allow_host)
             return type(value)
         if isinstance(value, np.datetime64 | np.timedelta64):
             self.words.append(value)
@@ -94,7 +126,7 @@ class Arguments:
         if isinstance(value, int):
             if not -_INT64 <= value < 2 * _INT64:
                 raise ValueError(f"{value} does not fit the 64 bits of a kernel's integers")
-            return self._add(np.uint64(value) if value >= _INT64 else int(value), allow_host)
+            return self.add(np.uint64(value) if value >= _INT64 else int(value), allow_host)
         if isinstance(value, np.void) and value.dtype.names:
             record = np.asarray(value)
             write_back = allow_host and record.flags.writeable
@@ -103,7 +135,7 @@ class Arguments:
             return RecordKind(value.dtype)
         value, write_back = signatures.unwrap_hint(value) or (value, True)
         if isinstance(value, DeviceArray) or foreign.lives_on(self._lane.host, value):
-            return self._add(value, allow_host)
+            return self.add(value, allow_host)
         if isinstance(value, np.ndarray) or foreign.is_tensor(value):
             if not allow_host:
                 raise TypeError(
@@ -136,8 +168,8 @@ class Arguments:
         borrowed = foreign.borrow(lane.host, value, lane.queue.handle)
         dtype, geometry = borrowed.dtype(), borrowed.geometry
         self.used.append(borrowed)
-        if borrowed.stream is not None and borrowed.stream not in self.streams:
-            self.streams += (borrowed.stream,)
+        if borrowed.stream is not None:
+            self.streams.add(borrowed.stream)
         if dtype.names and signatures.is_device_record(value):
             self.words.append(borrowed.address)
             return RecordKind(dtype)

@@ -170,14 +170,10 @@ async def _copy(lane: Lane, source: DeviceArray, target: DeviceArray | None) -> 
 
 
 async def to_host(lane: Lane, array: Any, out: Any) -> HostArray:
-    if type(array) is not DeviceArray or array._host is not lane.host:
-        array = await borrow(lane, array)
+    array = await borrow(lane, array)
     layout = array._layout
     if out is None:
         result = target = np.empty(layout.shape, layout.dtype)
-        if 0 < layout.nbytes <= transfer.INLINE:
-            await transfer.download_small(lane, array._block, array._address, target)
-            return result
     else:
         if type(out) is DeviceArray:
             raise TypeError("to_host's `out` is on the host: copy on the device with to_device")

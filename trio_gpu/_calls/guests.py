@@ -60,18 +60,18 @@ async def run_sync(lane: Lane, fn: Callable[..., T], args: Sequence[object]) -> 
     lane.guests += 1
     try:
         jobs = lane.scheduler.jobs
-        result = await jobs.in_thread(jobs.guests, _call_on_stream, lane, fn, args)
+        result: T = await jobs.in_thread(jobs.guests, _call_on_stream, lane, fn, args)
     except Exception:
         lane.scheduler.queues.check()  # if a fault is behind the error, the executor is broken
         raise
     finally:
         lane.guests -= 1
         # Whatever happens next, the work that `fn` queued may be using these.
-        lane.keep.add(foreign.Keepsake((fn, args)))
-        if lane.closed:
+        if not lane.stranded:
+            lane.add(1, [foreign.Keepsake((fn, args))])
             lane.scheduler.attend(lane)
-    lane.keep.add(foreign.Keepsake(result))
     lane.check()
+    lane.keep.add(foreign.Keepsake(result))
     await lane.checkpoint()
     return result
 

@@ -13,6 +13,7 @@ from .._arrays.foreign import Foreign
 from .._arrays.layout import layout_of
 from .._runtime.lane import Lane
 from . import launching
+from .arguments import flatten
 
 _THREADS = 256
 
@@ -47,6 +48,5 @@ async def pack(lane: Lane, source: Foreign, target: DeviceArray) -> None:
     words = DeviceArray(lane.host, source, source.address - before * word, extent)
     flat = target._view(0, (target.nbytes // word,), dtype)
     blocks = min(-(-flat.size // _THREADS), 32 * lane.host.device.multiprocessors)
-    await launching.launch(
-        lane, pack_strided, (flat, words, before, lengths, steps), blocks, _THREADS, 0
-    )
+    arguments = flatten(lane, pack_strided, (flat, words, before, lengths, steps), False)
+    await launching.launch(lane, arguments, blocks, _THREADS, 0)

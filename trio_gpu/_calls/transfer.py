@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import trio
 
-from .._arrays.layout import layout_of
+from .._arrays.layout import raw_dtype
 from .._arrays.on_host import HostArray, pinned_block
 from .._runtime.lane import Fence, Lane
 from .._runtime.pool import ALIGNMENT, Block
@@ -46,13 +46,13 @@ async def allocate(lane: Lane, nbytes: int) -> Block:
 
 def _put(staging: Block, offset: int, source: HostArray) -> None:
     if source.dtype.names:
-        source = source.view(layout_of((), source.dtype).raw)
+        source = source.view(raw_dtype(source.dtype))
     np.ndarray(source.shape, source.dtype, staging.span.view, offset)[...] = source
 
 
 def _get(staging: Block, offset: int, target: HostArray) -> None:
     if target.dtype.names:
-        target = target.view(layout_of((), target.dtype).raw)
+        target = target.view(raw_dtype(target.dtype))
     target[...] = np.ndarray(target.shape, target.dtype, staging.span.view, offset)
 
 
@@ -97,10 +97,6 @@ async def upload(lane: Lane, owner: object, address: int, source: HostArray) -> 
     held: object = None if source.base is None else pinned_block(lane.host, source)
     if held is not None:
         start = source.ctypes.data
-    elif nbytes <= INLINE:
-        held = staging = lane.admission.stage_now(nbytes) or await lane.admission.stage(nbytes)
-        _put(staging, 0, source)
-        start = staging.address
     elif nbytes <= AT_ONCE:
         held = staging = await lane.admission.stage(nbytes)
         await _copy(lane, _put, staging, 0, source)
@@ -114,21 +110,10 @@ async def upload(lane: Lane, owner: object, address: int, source: HostArray) -> 
     lane.add(1, (owner, held))
 
 
-async def download_small(lane: Lane, owner: object, address: int, target: HostArray) -> None:
-    """`download` of one array of 1 to `INLINE` bytes, with less to do."""
-    nbytes = target.nbytes
-    staging = lane.admission.stage_now(nbytes) or await lane.admission.stage(nbytes)
-    if not lane.ready():
-        await lane.admission.admit()
-    lane.queue.download(staging.address, address, nbytes)
-    lane.add(1, (owner, staging))
-    await lane.checkpoint()
-    _get(staging, 0, target)
-
-
 async def download(lane: Lane, downloads: Sequence[Download]) -> None:
     """Wait for all queued work and for these copies, as one checkpoint."""
-    staged, large, size = [], [], 0
+    staged, size = [], 0
+    large: list[tuple[object, int, HostArray]] = []
     for owner, address, target in downloads:
         if not target.nbytes:
             continue

@@ -93,6 +93,20 @@ class Queue(ABC):
         """Launch a kernel that has a `report_size`. Takes up to 12 places."""
         raise NotImplementedError
 
+    def submit(
+        self,
+        copies: Sequence[int],
+        launches: Sequence[tuple[Kernel, Shape, bytes]],
+        background: bool,
+    ) -> int | Callable[[], int]:
+        """A faster way to queue an upload, some launches and a download, if the device has one.
+
+        `copies` are the six arguments of the two copies. Returns how many steps it queued; the
+        caller does the rest. With `background` it may return a function instead, which must be
+        called for that number before the queue is used again.
+        """
+        return 0
+
     @abstractmethod
     def upload(self, target: int, pinned: int, nbytes: int) -> None: ...
 

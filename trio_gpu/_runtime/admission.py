@@ -60,8 +60,14 @@ class Admission:
                 await self._park(self._for_own_room if reserver else self._for_room)
             else:
                 break
-        if flush and lane.deferred:
-            lane.flush()
+        lane.make_way(flush)
+
+    async def admit_to_batch(self) -> None:
+        """In a crowd, wait for staging before asking for it, so that tasks come back in batches."""
+        await self.admit(flush=False)
+        while self.staging_is_short():
+            await self.wait_for_staging()
+            await self.admit(flush=False)
 
     def stage_now(self, nbytes: int) -> Block | None:
         staged = self.staged

@@ -42,12 +42,9 @@ class Allocator:
         self.account = Account()
         self.line: OrderedDict[_Request, None] = OrderedDict()
 
-    def take_now(self, nbytes: int, account: Account) -> Block | None:
+    def take_now(self, nbytes: int, account: Account, first_in_line: bool = False) -> Block | None:
         """`account` is this allocator's own, or a child of it."""
-        return None if self.line else self._try(nbytes, account)
-
-    def _try(self, nbytes: int, account: Account) -> Block | None:
-        if self.account.used + nbytes > self._limit:
+        if (self.line and not first_in_line) or self.account.used + nbytes > self._limit:
             return None
         span = self._pool.take(nbytes)
         return None if span is None else Block(span, nbytes, account)
@@ -76,7 +73,7 @@ class Allocator:
             if request.called.is_set():
                 return
             request.called.set()
-            request.block = self._try(request.nbytes, request.account)
+            request.block = self.take_now(request.nbytes, request.account, first_in_line=True)
             if request.block is None:
                 return  # it wakes up as the first in line
             del self.line[request]
@@ -89,7 +86,7 @@ class Allocator:
             lane.check()
             scheduler.reap()
             self.account.on_release = scheduler.nudge_from_thread
-            if (block := self._try(nbytes, account)) is not None:
+            if (block := self.take_now(nbytes, account, first_in_line=True)) is not None:
                 return block
             used = self.account.used
             if used + nbytes <= self._limit and refused_at != (used, len(scheduler.host.lanes)):
@@ -97,7 +94,7 @@ class Allocator:
                     refused_at = used, len(scheduler.host.lanes)
             elif scheduler.hurry():
                 idle_rounds = 0
-                await scheduler.starved.park()
+                await scheduler.wait_for_memory()
             elif refused_at and scheduler.others_have_work():
                 await scheduler.pause()
             elif idle_rounds < _GRACE_ROUNDS:

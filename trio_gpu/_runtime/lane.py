@@ -13,24 +13,28 @@ passed it. That reference is all that stops memory from being reused too early.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from threading import get_ident
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
 import outcome
 import trio
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, checkpoint, current_task, reschedule, wait_task_rescheduled
 
 from .._devices.interface import Queue
 from .admission import EASY, Admission
 from .batch import Batch
-from .coalescer import Coalescer
+from .coalescer import QUIET_TICKS, Coalescer
 from .pool import Block
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
+
+_ROUNDS_ALONE = 8
 
 
 class Hold(Protocol):
@@ -56,12 +60,9 @@ class Fence:
         self.done = False
 
 
-def _wait_among(task: Task, waiters: dict[Task, None]) -> Awaitable[object]:
-    def leave(_: object) -> Abort:
-        del waiters[task]
-        return Abort.SUCCEEDED
-
-    return wait_task_rescheduled(leave)
+def _leave(waiters: dict[Task, None], task: Task, _: object) -> Abort:
+    del waiters[task]
+    return Abort.SUCCEEDED
 
 
 class Lane:
@@ -88,11 +89,20 @@ class Lane:
         #: Whether there is a batch or a leader, which must be queued before anything else.
         self.deferred = False
         self.batch: Batch | None = None
-        self.batched_bytes = 0
+        self.sent: Batch | None = None
         self._leaders: list[Lane] = []
 
+        #: Staging that small copies share until the next fence, and how much of it is taken.
+        self.tray: Block | None = None
+        self.tray_used = 0
+        #: How much has been taken for trays and batches since the last sync.
+        self.shared_bytes = 0
+
+        self._alone = False
         self._awaited = 0
         self._awaited_since = 0.0
+        #: How long the last sync took.
+        self._usual_wait = 0.0
         self._candidate: Fence | None = None
         self._sync: Fence | None = None
 
@@ -122,43 +132,91 @@ class Lane:
         return trio.ClosedResourceError("this GpuContext was closed when its `async with` ended")
 
     def ready(self, flush: bool = True) -> bool:
-        """Whether work can surely be queued now. Valid until the next `await`."""
-        if self.scheduler.load >= EASY or self.gate.closed or self.reserved or self.closed:
+        """Whether work can surely be queued now, or without `flush` be added to a batch."""
+        if self.scheduler.load >= EASY or self.gate.closed or self.reserved:
             return False
-        if self.deferred and flush:
-            self.flush()
+        if self.closed or get_ident() != self._thread:
+            return False
+        self.coalescer.stirred = True
+        if self.deferred:
+            self.make_way(flush)
         return True
+
+    def make_way(self, flush: bool) -> None:
+        if self.deferred and (flush or self._leaders):
+            self.flush()
 
     def add(self, places: int, used: Iterable[object] = ()) -> None:
         self.unfenced += places
         self.load += places
         self.scheduler.load += places
         self.keep.update(used)
+        if self.crowded or self.scheduler.short_of_memory:
+            self.scheduler.attend(self)  # somebody may be waiting for what this work holds
 
     def checkpoint(self) -> Awaitable[object]:
         """Wait for all that is queued, sharing the sync with other tasks."""
-        scheduler, task = self.scheduler, current_task()
+        scheduler = self.scheduler
         scheduler.checkpoints += 1
-        group = self.coalescer.join(task)
-        if self not in scheduler.attention:
-            scheduler.attend(self)
         if scheduler.tracer is not None:
-            return scheduler.tracer.wait(self.name, _wait_among(task, group))
-        return _wait_among(task, group)
+            return scheduler.tracer.wait(self.name, self._join())
+        if self.coalescer.waiters or self._alone or self._awaited or self.gate.closed:
+            return self._join()
+        return self._wait_alone()
+
+    def _join(self) -> Awaitable[object]:
+        task = current_task()
+        group = self.coalescer.join(task)
+        if self not in self.scheduler.attention:
+            self.scheduler.attend(self)
+        return wait_task_rescheduled(partial(_leave, group, task))
+
+    async def _wait_alone(self) -> None:
+        """Be the background task for a few rounds: that saves the two rounds of waking it and of
+        being woken, which are half of what a lone small job costs.
+        """
+        coalescer, holds = self.coalescer, self.holds
+        fence = self.mark()
+        coalescer.stirred, self._alone = False, True
+        try:
+            for rounds in range(1, _ROUNDS_ALONE):
+                await checkpoint()
+                if rounds <= QUIET_TICKS and (coalescer.stirred or coalescer.waiters):
+                    break
+                if rounds >= QUIET_TICKS:
+                    self.poll()
+                    if fence.done:
+                        self.scheduler.syncs += 1
+                        self.shared_bytes = 0
+                        return
+        finally:
+            self._alone = False
+        if self.stranded:
+            raise self.refusal()
+        if rounds <= QUIET_TICKS and self.holds == holds and not self.closed:
+            await self._join()
+        elif not fence.done:
+            self._sync = fence
+            await self._wait_at(fence)
 
     async def reach(self, fence: Fence) -> None:
         """Wait for one fence, at once and alone: for the pieces of a large copy."""
         self.check()
         if not fence.done:
-            task, waiters = current_task(), self._await(fence)
-            waiters[task] = None
-            self.scheduler.attend(self)
-            await _wait_among(task, waiters)
+            await self._wait_at(fence)
+
+    def _wait_at(self, fence: Fence) -> Awaitable[object]:
+        task, waiters = current_task(), self._await(fence)
+        waiters[task] = None
+        self.scheduler.attend(self)
+        return wait_task_rescheduled(partial(_leave, waiters, task))
 
     def follow(self, leader: Lane) -> None:
         """Order later work after the leader's. If the gate is closed, that is deferred."""
         if leader.load or leader in self.host.exposed:
             self._leaders.append(leader)
+            if leader.holds:
+                self.holds = tuple(hold for hold in {*self.holds, *leader.holds} if hold.active)
             self.deferred = True
             self.add(1)
             if not self.gate.closed:
@@ -172,7 +230,7 @@ class Lane:
     def expose(self) -> None:
         """Work that we know nothing of may be queued from now on."""
         self.host.exposed.add(self)
-        if self.deferred:
+        if self.deferred and get_ident() == self._thread:
             self.flush()
 
     def uses(self, block: object) -> bool:
@@ -181,11 +239,22 @@ class Lane:
 
     # Fences. Placing one needs the gate open; polling does not.
 
+    def send_batch(self, background: bool = True) -> None:
+        """Start queueing the open batch. It counts as deferred until the next flush."""
+        batch, self.batch = self.batch, None
+        if batch is not None:
+            sent, self.sent = self.sent, None
+            if sent is not None:
+                sent.finish(self.queue)
+            batch.start(self.queue, background)
+            self.sent = batch
+
     def flush(self) -> None:
+        self.send_batch(background=False)
+        if self.sent is not None:
+            sent, self.sent = self.sent, None
+            sent.finish(self.queue)
         self.deferred = False
-        if self.batch is not None:
-            batch, self.batch = self.batch, None
-            batch.send(self.queue)
         while self._leaders:
             leader = self._leaders.pop()
             leader.poll()
@@ -204,7 +273,7 @@ class Lane:
             self.keep.update(self._empty_limbo())
         fence = Fence(self)
         self.fences.append(fence)
-        self.keep, self.after, self.unfenced = set(), [], 0
+        self.keep, self.after, self.unfenced, self.tray = set(), [], 0, None
         self.load += 1
         self.scheduler.load += 1
         return fence
@@ -236,9 +305,8 @@ class Lane:
         while fences and not self.stranded and queue.passed(fences[0].marker):
             fence = fences[0]
             # One of these may find that a kernel raised. The waiters must then still be here.
-            actions, fence.after = fence.after, []
-            for action in actions:
-                action()
+            while fence.after:
+                fence.after.pop(0)()
             if fence.done:
                 continue  # an action polled a lane that polled this one
             fences.popleft()
@@ -259,7 +327,8 @@ class Lane:
         for task in waiters:
             reschedule(task)
         if fence is self._sync:
-            self._sync = None
+            self._sync, self.shared_bytes = None, 0
+            self._usual_wait = perf_counter() - fence.since
         if self.scheduler.tracer is not None:
             self.scheduler.tracer.sync(self.name, fence.since, len(waiters))
 
@@ -290,9 +359,9 @@ class Lane:
         self._await(fence)
         fence.waiters = waiters = self.coalescer.begin_sync()
         self._sync = fence
-        self.batched_bytes = 0
         if fence.done:
             self._release(fence, waiters)
+            self.scheduler.nudge()
 
     # The background task's side.
 
@@ -315,22 +384,29 @@ class Lane:
                         self.poll()
                     elif coalescer.unmarked:
                         self._place_candidate()
-            elif self.scheduler.starved:
-                self.scheduler.nudge()  # it may have counted on waiters who have since left
+            elif self.scheduler.short_of_memory and not self.hurry():
+                self.scheduler.nudge()  # the allocator may have counted on waiters who have left
             if self.crowded:
                 again |= self.admission.step()
             if self.closed:
                 self._wind_down()
         if self._awaited:
-            since, scheduler = self._awaited_since, self.scheduler
-            if perf_counter() - since < scheduler.poll_time:
-                return True
-            scheduler.watcher.watch(self, self.queue, self.fences[0].marker, since)
+            again |= self._poll_or_watch()
         return again
+
+    def _poll_or_watch(self) -> bool:
+        """Poll at first, and again around the time that the last wait took: work tends to repeat."""
+        since, window = self._awaited_since, self.scheduler.poll_time
+        now, due = perf_counter(), since + self._usual_wait - window / 2
+        if now < since + window or due <= now < due + window:
+            return True
+        alarm = due if now < due and window else math.inf
+        self.scheduler.watcher.watch(self, self.queue, self.fences[0].marker, since, alarm)
+        return False
 
     def waiting(self) -> int:
         at_fences = sum(len(fence.waiters or ()) for fence in self.fences.copy())
-        return at_fences + len(self.coalescer.waiters) + self.admission.waiting()
+        return at_fences + self._alone + len(self.coalescer.waiters) + self.admission.waiting()
 
     def running(self) -> bool:
         """Whether it has work that will end by itself, and that nobody has yet seen end."""
@@ -373,7 +449,7 @@ class Lane:
     def strand(self) -> None:
         """The executor is broken or abandoned: nobody will look after this lane any more."""
         self.closed = self.stranded = True
-        self.deferred, self.batch = False, None
+        self.deferred, self.batch, self.tray = False, None, None
         for waiters in (self.coalescer.waiters, *(fence.waiters or {} for fence in self.fences)):
             while waiters:
                 reschedule(waiters.popitem()[0], outcome.Error(self.refusal()))
@@ -383,6 +459,7 @@ class Lane:
     def let_go(self) -> None:
         """Once the queue is idle for good. Any thread may call this."""
         self.host.lanes.discard(self)
+        self.sent = None
         self.host.exposed.discard(self)
         for fence in self.fences:
             fence.keep.clear()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _PAGE = 2 << 20
 _QUICK_MERGE = 4096
 
 
+@functools.lru_cache(maxsize=4096)
 def span_size(nbytes: int) -> int:
     """Four sizes for each power of two, so that a spare often fits the next request."""
     if nbytes > LARGE:

@@ -68,6 +68,8 @@ class Scheduler:
         self._for_room = ParkingLot()
         #: Tasks waiting for anything at all to finish or be dropped.
         self.starved = ParkingLot()
+        #: How many of those are allocators.
+        self.short_of_memory = 0
         self._sleeper: Task | None = None
 
         self.checkpoints = self.syncs = 0
@@ -173,6 +175,13 @@ class Scheduler:
             await self.wait_for_room()
             lane.check()
 
+    async def wait_for_memory(self) -> None:
+        self.short_of_memory += 1
+        try:
+            await self.starved.park()
+        finally:
+            self.short_of_memory -= 1
+
     def reap(self) -> None:
         for lane in self.host.exposed.copy():
             lane.release_limbo()
@@ -226,7 +235,6 @@ class Scheduler:
         self.lanes.add(lane)
         self.host.lanes.add(lane)
         if parent is not None:
-            lane.holds = tuple(hold for hold in parent.holds if hold.active)
             lane.follow(parent)
         return lane
 
@@ -298,9 +306,13 @@ class Scheduler:
 
         def outlast() -> None:
             for lane in lanes:
-                while lane.guests or not lane.queue.idle():
-                    time.sleep(_PAUSE)
-                lane.let_go()
+                if lane.sent is not None:
+                    lane.sent.settle()
+            while lanes:
+                for lane in [lane for lane in lanes if not lane.guests and lane.queue.idle()]:
+                    lanes.remove(lane)
+                    lane.let_go()
+                time.sleep(_PAUSE * bool(lanes))
 
         if lanes:
             self.jobs.start(outlast)

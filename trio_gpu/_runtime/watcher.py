@@ -18,25 +18,27 @@ from .._devices.interface import Queue
 
 K = TypeVar("K")
 
-_SHARE_OF_WAIT = 1 / 128
-_SHORTEST_PAUSE = 2e-5
-_LONGEST_PAUSE = 3e-3
+_SHARE_OF_WAIT = 1 / 32
+_SHORTEST_PAUSE = 5e-5
+_LONGEST_PAUSE = 4e-3
 
 
 class Watcher(Generic[K]):
     def __init__(self, attach: Callable[[], None], report: Callable[[K], None]) -> None:
         self._attach, self._report = attach, report
         self._changed = threading.Condition()
-        self._watched: dict[K, tuple[Queue, object]] = {}
+        self._watched: dict[K, tuple[Queue, object, float]] = {}
         self._newest = 0.0
         self._running = False
 
-    def watch(self, key: K, queue: Queue, marker: object, since: float) -> None:
-        """Report the key once, from another thread, when the marker is passed or has failed."""
+    def watch(self, key: K, queue: Queue, marker: object, since: float, alarm: float) -> None:
+        """Report the key once, from another thread: when the marker is passed or has failed, or
+        at the time `alarm`.
+        """
         with self._changed:
-            if self._watched.get(key) == (queue, marker):
+            if self._watched.get(key) == (queue, marker, alarm):
                 return
-            self._watched[key] = queue, marker
+            self._watched[key] = queue, marker, alarm
             self._newest = since
             self._changed.notify()
             if not self._running:
@@ -54,7 +56,7 @@ class Watcher(Generic[K]):
         while True:
             started = time.perf_counter()
             for key, entry in self._watched.copy().items():
-                if _is_over(*entry):
+                if started >= entry[2] or _is_over(*entry[:2]):
                     with self._changed:
                         if self._watched.get(key) is entry:
                             del self._watched[key]
@@ -64,7 +66,8 @@ class Watcher(Generic[K]):
                     self._running = False
                     return
                 now = time.perf_counter()
-                pause = min((now - self._newest) * _SHARE_OF_WAIT, _LONGEST_PAUSE)
+                alarm = min(entry[2] for entry in self._watched.values())
+                pause = min((now - self._newest) * _SHARE_OF_WAIT, _LONGEST_PAUSE, alarm - now)
                 # With thousands of markers, leave the loop most of the interpreter.
                 self._changed.wait(max(pause, _SHORTEST_PAUSE, min(4 * (now - started), 0.02)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -73,9 +74,11 @@ class CpuDevice(Device):
     def compile(self, kernel: Any, kinds: Sequence[Hashable]) -> Kernel:
         argtypes, pack = signatures.resolve(kernel, kinds)
         entry = kernel_cache.entry(kernel, argtypes, native.target_id())
+        code = None
         if entry is not None and (saved := entry.read()) is not None:
-            code = native.NativeKernel.from_bytes(saved)
-        else:
+            with contextlib.suppress(ValueError):
+                code = native.NativeKernel.from_bytes(saved)
+        if code is None:
             code = native.compile_kernel(kernel, argtypes)
             if entry is not None:
                 entry.write(code.to_bytes())

@@ -66,7 +66,7 @@ class CpuQueues(QueueGroup):
 
 def _fill(target: int, pattern: bytes, repeats: int) -> None:
     memory = (ctypes.c_char * (len(pattern) * repeats)).from_address(target)
-    np.frombuffer(memory, f"<u{len(pattern)}")[:] = int.from_bytes(pattern, "little")
+    np.frombuffer(memoryview(memory), f"<u{len(pattern)}")[:] = int.from_bytes(pattern, "little")
 
 
 class CpuQueue(Queue):

@@ -18,8 +18,10 @@ from .driver import Context, DriverError
 from .graphs import CudaGraph
 from .kernels import ReportTurns, compile_kernel
 from .queue import CudaQueues
+from .submitter import Submitter
 
 _FLAGS = 4096
+_NUMBA_BATCH = 10
 _OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
 
@@ -45,8 +47,8 @@ class _DriverMemory(Memory):
 
 
 class CudaDevice(Device):
-    # Waking from sleep takes some 0.2 ms, which is a tenth of this.
-    poll_time = 2e-3
+    # Waking from sleep takes some 0.3 ms.
+    poll_time = 1.5e-3
 
     def __init__(self, index: int) -> None:
         names = driver.device_names()
@@ -73,6 +75,7 @@ class CudaDevice(Device):
         self.flags = [ctypes.c_uint32.from_address(flags + 4 * i) for i in range(_FLAGS)]
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
         self.export_stream = int(context.new_stream())
+        self.submitter = Submitter(context)
         self.report_turns = ReportTurns()
         self._dropped_graphs: list[Any] = []
         self._target = f"{self._numba_context.device.compute_capability} {toolkit_version}"
@@ -109,7 +112,7 @@ class CudaDevice(Device):
         pending = self._numba_context.memory_manager
         with pending.defer_cleanup():
             foreign.clear()
-        return len(getattr(pending, "deallocations", ())) > cuda.config.CUDA_DEALLOCS_COUNT
+        return len(getattr(pending, "deallocations", ())) > _NUMBA_BATCH
 
     def tidy(self) -> None:
         self._destroy_dropped_graphs()

@@ -38,6 +38,8 @@ class CudaKernel(Kernel):
         call = self._context.call
         self.function = function = call(cu.cuKernelGetFunction, handle)
         call(cu.cuFuncLoad, function)
+        #: Its address if an ordinary launch will do, else 0.
+        self.plain_function = 0 if self.cooperative else int(function)
 
         def attribute(name: str) -> int:
             which = getattr(_ATTRIBUTE, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -118,7 +120,7 @@ class DispatcherKernel(CudaKernel):
 
 
 class ReportTurns:
-    """Orders the launches of each debug=True kernel, on whatever streams: they share its globals."""
+    """Orders the launches of each debug=True kernel, on any streams: they share its globals."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

@@ -7,7 +7,7 @@ nothing, so it is then repeated through `Context.call`, which finds out why.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -86,6 +86,11 @@ class CudaQueue(Queue):
             turns.last_event[status] = self.mark()
             if previous is not None:
                 self.recycle(previous)
+
+    def submit(
+        self, copies: Sequence[int], launches: Sequence[Any], background: bool
+    ) -> int | Callable[[], int]:
+        return self._device.submitter.submit(self.handle, copies, launches, background)
 
     def upload(self, target: int, pinned: int, nbytes: int) -> None:
         if cu.cuMemcpyHtoDAsync(target, pinned, nbytes, self._stream)[0]:

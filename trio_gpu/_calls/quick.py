@@ -1,0 +1,156 @@
+"""The small, warm cases of the four calls that small jobs are made of.
+
+A coroutine costs as much as a dozen statements, and a small job has time for about a hundred. So
+these are plain functions, for a lane that is ready. Each does the whole call, or declines having
+done nothing, and the general code in the other modules then takes over.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy import ndarray
+
+from .._arrays.device_array import DeviceArray
+from .._arrays.layout import layout_of
+from .._arrays.on_host import HostArray, pinned_block
+from .._runtime.batch import MOST_BYTES, MOST_LAUNCHES, Batch
+from .._runtime.lane import Lane
+from .arguments import Arguments, launch_shape
+from .launching import queue
+from .transfer import INLINE
+
+
+def _share(lane: Lane, size: int) -> int:
+    """How much to take for this caller and the next few.
+
+    It grows as they come, so a lone job takes just its own and a crowd takes few blocks.
+    """
+    if lane.scheduler.tracer is not None:
+        return size  # a timeline shows each task's own copies
+    share = max(size, min(4 * lane.shared_bytes, MOST_BYTES))
+    lane.shared_bytes += share
+    return share
+
+
+def _stage(lane: Lane, size: int) -> int | None:
+    """An offset in `lane.tray`, the block of staging that small copies share."""
+    offset = lane.tray_used
+    if lane.tray is None or offset + size > lane.tray.nbytes:
+        lane.tray, offset = lane.admission.stage_now(_share(lane, size)), 0
+        if lane.tray is None:
+            return None
+        lane.keep.add(lane.tray)
+    lane.tray_used = offset + size
+    return offset
+
+
+def to_device(lane: Lane, data: HostArray) -> DeviceArray | None:
+    layout = layout_of(data.shape, data.dtype)
+    nbytes = layout.nbytes
+    if not 0 < nbytes <= INLINE or layout.raw is not None:
+        return None
+    if data.base is not None and pinned_block(lane.host, data):
+        return None
+    memory = lane.scheduler.memory
+    block = memory.take_now(nbytes, memory.account)
+    if block is None or (offset := _stage(lane, layout.padded)) is None:
+        return None
+    tray: Any = lane.tray
+    ndarray(layout.shape, layout.dtype, tray.span.view, offset)[...] = data
+    lane.queue.upload(block.address, tray.address + offset, nbytes)
+    lane.add(1, (block,))
+    return DeviceArray(lane.host, block, block.address, layout)
+
+
+def to_host(lane: Lane, array: DeviceArray) -> tuple[HostArray, object] | None:
+    """Where the values will be after a wait, and what keeps them there."""
+    layout = array._layout
+    nbytes = layout.nbytes
+    if not 0 < nbytes <= INLINE or layout.raw is not None or array._host is not lane.host:
+        return None
+    if (offset := _stage(lane, layout.padded)) is None:
+        return None
+    tray: Any = lane.tray
+    lane.queue.download(tray.address + offset, array._address, nbytes)
+    lane.add(1, (array._block,))
+    return ndarray(layout.shape, layout.dtype, tray.span.view, offset), tray
+
+
+def launch(lane: Lane, arguments: Arguments, grid: Any, block: Any, shared_bytes: Any) -> bool:
+    key, _, _, hosts, extras = arguments
+    kernel = lane.host.loaded.get(key) if callable(key[0]) else None
+    if kernel is None or hosts or kernel.report_size or (extras and extras.afterwards):
+        return False
+    shape = launch_shape(kernel, grid, block, shared_bytes)
+    if shape is not None:
+        queue(lane, kernel, shape, arguments)
+    return True
+
+
+#: The batch, the launch's place in it, and each array to be written back with its staged twin.
+Ticket = tuple[Batch, int, list[tuple[HostArray, HostArray]]]
+
+
+def run(
+    lane: Lane, arguments: Arguments, grid: Any, block: Any, shared_bytes: Any
+) -> Ticket | None:
+    """For a launch with arrays on the host.
+
+    They are in device memory while the kernel runs, so no way of using them is slower than it is
+    with `to_device`.
+    """
+    key, words, used, hosts, extras = arguments
+    kernel = lane.host.loaded.get(key) if callable(key[0]) else None
+    if kernel is None or kernel.report_size or (extras and (extras.afterwards or extras.streams)):
+        return None
+    shape = launch_shape(kernel, grid, block, shared_bytes)
+    size = 0
+    for host in hosts:
+        size += host[2].padded
+    if shape is None or not 0 < size <= INLINE:
+        return None
+    batch = lane.batch
+    if (batch is None or size > batch.room) and (batch := _open_batch(lane, size)) is None:
+        return None
+
+    offset, results = batch.used, []
+    for index, array, layout, write_back in hosts:
+        if layout.raw is None:
+            staged = ndarray(layout.shape, layout.dtype, batch.memory, offset)
+        else:
+            array, staged = (
+                array.view(layout.raw),
+                ndarray(layout.shape, layout.raw, batch.memory, offset),
+            )
+        staged[...] = array
+        words[index] = batch.address + offset
+        if write_back:
+            results.append((array, staged))
+            if not batch.results_end:
+                batch.results_start = offset
+            batch.results_end = offset + layout.nbytes
+        offset += layout.padded
+    launches = batch.launches
+    turn = len(launches)
+    launches.append((kernel, shape, kernel.pack(*words)))
+    batch.used = offset
+    batch.room -= size
+    used.append(kernel)
+    lane.add(1, used)
+    lane.counters.launches += 1
+    if not batch.room or turn == MOST_LAUNCHES:
+        lane.send_batch()
+    return batch, turn, results
+
+
+def _open_batch(lane: Lane, size: int) -> Batch | None:
+    lane.send_batch()
+    size, allocator = _share(lane, size), lane.scheduler.memory
+    memory = allocator.take_now(size, allocator.account)
+    if memory is None or (staging := lane.admission.stage_now(size)) is None:
+        return None
+    lane.batch = batch = Batch(staging, memory.address)
+    lane.deferred = True
+    lane.add(2, (memory, staging))
+    return batch
