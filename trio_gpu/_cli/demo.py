@@ -60,7 +60,7 @@ async def show(device: str | None, timeline_path: Path | None) -> None:
         f"\nEach is the median of {_RUNS} warm runs. The results are correct: SHA-256 by hashlib,"
     )
     print("and sampled AES blocks by NIST SP 800-38A and a reference in Python.")
-    print("\nThe same again with a Timeline, which slows each call a little:\n")
+    print("\nThe same again with a Timeline, each from its first queued work:\n")
     print(text.draw(sections))
     if timeline_path is not None:
         _timeline.save(timeline_path, sections)
