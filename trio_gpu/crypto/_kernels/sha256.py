@@ -38,6 +38,8 @@ _WHOLE_WARP = 0xFFFFFFFF
 def _rounds(state: list[Word], block: list[Word], one: Word) -> list[Word]:
     # Rotations and logic alone fill the integer pipe, while the multiplier's pipe stands idle. So
     # each sum is written `term * one + total`, with a 1 that the compiler cannot see through.
+    # The round constants are added plainly: an instruction with a constant would need the 1 in an
+    # ordinary register rather than a uniform one, and register bandwidth would be the limit.
     def add(*terms: Any) -> Any:
         return reduce(lambda total, term: term.ptx("mad.lo.u32", one, total), terms)
 
@@ -118,6 +120,9 @@ def _next_block(data: Any, end: int, left: int, size: int, absorbed: int, tag: i
     in a block that holds only padding.
     """
     tagged = tag != NO_TAG and left == size
+    if left >= BLOCK_BYTES and not tagged:
+        # The usual case. Constant bounds remove most of the load's comparisons.
+        return _load(data, end - left, 0, BLOCK_BYTES)
     block = _load(data, end - left, 1 if tagged else 0, min(left, BLOCK_BYTES))
     if tagged:
         block = _with_tag(block, tag)
