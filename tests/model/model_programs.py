@@ -117,7 +117,7 @@ def programs(*, faults):
         cramped=st.booleans(),
         lagging=st.booleans(),
         fault_at=st.sampled_from([None] * 12 + [4, 6, 9, 13, 18, 24]) if faults else st.none(),
-        chorus=st.lists(st.integers(0, 8), min_size=2, max_size=4),
+        chorus=st.lists(st.integers(0, 8), max_size=2).map(lambda calls: [0, 8, *calls]),
         seed=st.integers(0, 2**16),
     )
 

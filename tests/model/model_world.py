@@ -76,6 +76,16 @@ class Context:
     holds: list = field(default_factory=list)
 
 
+class OnExit(contextlib.AbstractContextManager):
+    """Since Python 3.12, an exception thrown into a generator can leave its frames in a cycle."""
+
+    def __init__(self, action):
+        self._action = action
+
+    def __exit__(self, *error):
+        return self._action(*error)
+
+
 class World:
     def __init__(self, gpu, memory_limit, fault_at):
         self.gpu, self.memory_limit, self.fault_at = gpu, memory_limit, fault_at
@@ -106,40 +116,48 @@ class World:
         self.extents.add(extent)
         return Twin(array, values, extent)
 
-    @contextlib.contextmanager
     def waiting(self, context):
         holds, faulted = list(context.holds), self.faulted
-        yield
-        require(not self.pending(holds), "a wait returned before held work was done")
-        require(not faulted, "a wait succeeded after a fault")
 
-    @contextlib.contextmanager
+        def check(kind, error, traceback):
+            if kind is None:
+                require(not self.pending(holds), "a wait returned before held work was done")
+                require(not faulted, "a wait succeeded after a fault")
+
+        return OnExit(check)
+
     def queueing(self, context, twins):
         """The caller may add to `twins` inside the block."""
         holds = list(context.holds)
-        yield
-        for held in holds:
-            held.ranges += [twin.extent.range for twin in twins]
 
-    @contextlib.contextmanager
+        def note(kind, error, traceback):
+            for held in holds if kind is None else ():
+                held.ranges += [twin.extent.range for twin in twins]
+
+        return OnExit(note)
+
     def allocating(self, nbytes):
         """Skips the rest of the block if memory is short, provided that it really is."""
-        try:
-            yield
-        except GpuMemoryError:
+
+        def excuse(kind, error, traceback):
+            if kind is not GpuMemoryError:
+                return False
             live = sum(len(extent.range) for extent in self.extents)
             short = self.memory_limit is not None and live + nbytes + PADDING > self.memory_limit
             require(short, "an allocation failed although waiting would have made room")
+            return True
 
-    @contextlib.contextmanager
+        return OnExit(excuse)
+
     def lending(self, host):
         """The caller of a cancelled call may reuse its array at once."""
-        try:
-            yield
-        except trio.Cancelled:
-            host[:] = 0
-            self.reused.append(host)
-            raise
+
+        def reuse(kind, error, traceback):
+            if kind is trio.Cancelled:
+                host[:] = 0
+                self.reused.append(host)
+
+        return OnExit(reuse)
 
     def check_limit(self):
         if self.memory_limit is not None:

@@ -55,6 +55,7 @@ def marker_stays_where_the_first_waiter_put_it(patch):
 @noticed_as("did not share")
 def one_quiet_tick(patch):
     patch.setattr(coalescer, "QUIET_TICKS", 1)
+    patch.setattr("trio_gpu._runtime.lane.QUIET_TICKS", 1)
 
 
 @noticed_as("starved")
