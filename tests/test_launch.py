@@ -2,14 +2,17 @@
 
 import collections
 import enum
+import functools
 
 import numpy as np
 import pytest
 import trio
-from kernels import add, add_to, copy
+from kernels import add, add_to, copy, slow_fill
 from numba import cuda
+from ptx import to_ptx
 
 from trio_gpu._calls.transfer import AT_ONCE, INLINE
+from trio_gpu._devices.cuda.ptx import most_accesses
 from trio_gpu.testing import hold
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size", "ignore:.*Host array used")
@@ -172,6 +175,32 @@ async def test_thousands_of_runs_each_get_their_own_result(gpu):
     assert (left.launches, left.device_bytes, left.pinned_bytes) == (3000, 0, 0)
 
 
+async def test_only_a_small_simple_kernel_works_on_the_staging_itself(gpu):
+    kernel, values = cuda.jit(add.py_func), np.arange(1024)
+    await gpu.prepare(kernel, values, 1)
+    if gpu.device.kind == "cpu":
+        [loaded] = [code for key, code in gpu._lane.host.loaded.items() if key[0] is kernel]
+        loaded.most_accesses = 2
+    for grid, on_device in ((4, 0), (400, values.nbytes)):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(functools.partial(gpu.run, kernel, values, 1, grid=grid, block=256))
+            while not gpu.statistics().tasks_waiting:
+                await trio.lowlevel.checkpoint()
+            assert gpu.statistics().device_bytes == on_device
+    assert np.array_equal(values, np.arange(1024) + 2)
+
+
+def test_loops_and_atomics_have_no_bound_on_their_accesses():
+    @cuda.jit
+    def tally(a):
+        cuda.atomic.add(a, 0, 1)
+
+    array = np.zeros(1, np.int64)
+    assert most_accesses(to_ptx(add, array, 1)) == 2
+    assert most_accesses(to_ptx(slow_fill, array, 1, 1)) is None
+    assert most_accesses(to_ptx(tally, array)) is None
+
+
 async def test_shapes(gpu):
     @cuda.jit
     def note(out):
@@ -201,7 +230,7 @@ async def test_bad_launches_are_refused_and_the_executor_goes_on(gpu):
         (TypeError, "gpu.run.*gpu.to_device", (add, np.zeros(4), 1), {}),
         (TypeError, "cannot take a str", (add, x, "1"), {}),
         (TypeError, "cannot take a NoneType", (add, x, None), {}),
-        (TypeError, "takes 2 arguments", (add, x), {}),
+        (TypeError, "takes 2 argument", (add, x), {}),
         (TypeError, "cannot take dtype", (add, x.view("V8"), 1), {}),
         (Exception, "no_such_thing", (mistyped, x), {}),
         (ValueError, "64 bits", (add, x, 2**64), {}),

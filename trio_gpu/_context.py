@@ -194,7 +194,7 @@ class GpuContext:
                 await launching.launch(lane, arguments, grid, block, shared_bytes, wait=True)
                 return
             del arguments
-            batch, turn, results = ticket
+            _staging, results, errors, turn = ticket
             try:
                 await lane.checkpoint()
             except BaseException:
@@ -202,8 +202,8 @@ class GpuContext:
                 if lane.deferred and not lane.gate.closed:
                     lane.flush()
                 raise
-            if turn in batch.errors:
-                raise batch.errors[turn]
+            if turn in errors:
+                raise errors.pop(turn)
             for array, staged in results:
                 array[...] = staged
         except DeviceFault as fault:
@@ -285,7 +285,7 @@ class GpuContext:
 
         async with trio.open_nursery() as nursery:
             for index, async_fn in enumerate(async_fns):
-                name = getattr(async_fn, "__name__", "<lambda>")
+                name = getattr(getattr(async_fn, "func", async_fn), "__name__", "<lambda>")
                 name = f"job {index}" if name == "<lambda>" else name
                 nursery.start_soon(serve, index, async_fn, name=name)
         return tuple(results)
@@ -337,6 +337,12 @@ class _Fork:
 
     def __init__(self, parent: GpuContext, abandon: bool) -> None:
         self._parent, self._abandon = parent, abandon
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("use `async with gpu.fork()`, not `with`")
+
+    def __exit__(self, *error: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
 
     @enable_ki_protection
     async def __aenter__(self) -> GpuContext:

@@ -122,6 +122,15 @@ class DeviceArray:
     def __bool__(self) -> NoReturn:
         self._refuse()
 
+    def __float__(self) -> NoReturn:
+        self._refuse()
+
+    def __int__(self) -> NoReturn:
+        self._refuse()
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("a DeviceArray is written by `await gpu.to_device(value, out=a[index])`")
+
     def __reduce__(self) -> NoReturn:
         self._refuse()
 

@@ -91,16 +91,27 @@ class _Unpooled(Foreign):
         self.host.dropped.append(self.owner)
 
 
-def is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
+@functools.lru_cache(maxsize=256)
+def _library(cls: type) -> str:
+    """Which of the libraries that we know an array's class belongs to."""
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    if "torch" in packages and issubclass(cls, sys.modules["torch"].Tensor):
+        return "torch"
+    return "cupy" if "cupy" in packages and issubclass(cls, sys.modules["cupy"].ndarray) else ""
+
+
+def is_tensor(value: Any) -> bool:
+    return _library(value.__class__) == "torch"
 
 
 def lives_on(host: Host, value: Any) -> bool:
     """Whether it is another library's array on this device. Raises if it is on another one."""
     info = host.device.info
-    if is_tensor(value):
-        kind = "cuda" if value.is_cuda else value.device.type
-        index = max(value.get_device(), 0)
+    library = _library(value.__class__)
+    if library == "torch":
+        kind, index = "cuda" if value.is_cuda else value.device.type, value.get_device()
+    elif library == "cupy":
+        kind, index = "cuda", value.data.device_id if value.size else info.index
     elif hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__dlpack__"):
         kind, index = "cuda", info.index
     elif isinstance(value, np.ndarray | np.generic):
@@ -119,14 +130,15 @@ def lives_on(host: Host, value: Any) -> bool:
     if kind == "cpu":
         return False
     raise ValueError(
-        f"this array is on {kind}:{index}, but the executor is on {info.kind}:{info.index}: "
+        f"this array is on {kind}:{max(index, 0)}, but the executor is on {info.kind}:{info.index}: "
         "move it with its own library first"
     )
 
 
 def borrow(host: Host, value: Any, stream: int | None) -> Foreign:
     """For a value that `lives_on` the device. `stream` is ours, for producers that order it."""
-    if is_tensor(value):
+    library = _library(value.__class__)
+    if library == "torch":
         return from_tensor(value)
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None or host.device.info.kind == "cpu":
@@ -145,7 +157,7 @@ def borrow(host: Host, value: Any, stream: int | None) -> Foreign:
         tuple(interface["shape"]), strides and tuple(strides), dtype, dtype.itemsize, readonly
     )
     producer = int(interface.get("stream") or DEFAULT_STREAM)
-    if type(value).__module__.partition(".")[0] == "cupy":
+    if library == "cupy":
         return Foreign(value, address, geometry, producer)
     foreign = _Unpooled(value, address or 0, geometry, producer)
     foreign.host = host

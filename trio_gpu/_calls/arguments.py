@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -35,6 +36,8 @@ Arguments = tuple[KernelKey, list[Any], list[object], list[HostArgument], "Extra
 
 def flatten(lane: Lane, kernel: Any, args: Iterable[Any], allow_host: bool) -> Arguments:
     """The commonest kinds of argument are handled here, and the rest by `Extras`."""
+    if not callable(kernel):
+        signatures.check_kernel(kernel)  # it may not even be hashable
     key = [kernel]
     words: list[Any] = []
     used: list[object] = []
@@ -107,7 +110,7 @@ class Extras:
                 return extended[0]
         return self._add_other(value, allow_host)
 
-    def _add_other(self, value: Any, allow_host: bool) -> Hashable:
+    def _add_other(self, value: Any, allow_host: bool) -> Any:
         if isinstance(value, tuple):
             kinds: tuple[Hashable, ...] = tuple(map(type, value))
             if _PLAIN.issuperset(kinds):
@@ -143,6 +146,8 @@ class Extras:
                     "`gpu.run`, which copies it up and back, or `gpu.to_device` first"
                 )
             return self._add_host(on_host.as_array(value), write_back)
+        if inspect.iscoroutine(value):
+            raise TypeError(f"this argument is a call of {value.__qualname__}: `await` it first")
         raise TypeError(
             f"a kernel cannot take a {type(value).__name__}: pass arrays, numbers, records, "
             "enums, or tuples of those"

@@ -60,7 +60,7 @@ async def launch(
                 address += layout.padded
         report = await lane.admission.stage(kernel.report_size) if kernel.report_size else None
         await lane.admission.admit()
-        queue(lane, kernel, shape, arguments, report)
+        _queue(lane, kernel, shape, arguments, report)
         del report  # or it would count against the staging that the downloads need
     if wait:
         await transfer.download(lane, downloads)
@@ -78,10 +78,10 @@ async def launch_together(lane: Lane, calls: Sequence[Call]) -> None:
             launches.append((kernel, shape, arguments))
     await lane.admission.admit()
     for ready in launches:
-        queue(lane, *ready)
+        _queue(lane, *ready)
 
 
-def queue(
+def _queue(
     lane: Lane, kernel: Kernel, shape: Shape, arguments: Arguments, report: Block | None = None
 ) -> None:
     _, words, used, _, extras = arguments

@@ -7,6 +7,7 @@ done nothing, and the general code in the other modules then takes over.
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 from numpy import ndarray
@@ -16,8 +17,7 @@ from .._arrays.layout import layout_of
 from .._arrays.on_host import HostArray, pinned_block
 from .._runtime.batch import MOST_BYTES, MOST_LAUNCHES, Batch
 from .._runtime.lane import Lane
-from .arguments import Arguments, launch_shape
-from .launching import queue
+from .arguments import Arguments, HostArgument, launch_shape
 from .transfer import INLINE
 
 
@@ -78,18 +78,29 @@ def to_host(lane: Lane, array: DeviceArray) -> tuple[HostArray, object] | None:
 
 
 def launch(lane: Lane, arguments: Arguments, grid: Any, block: Any, shared_bytes: Any) -> bool:
-    key, _, _, hosts, extras = arguments
-    kernel = lane.host.loaded.get(key) if callable(key[0]) else None
+    key, words, used, hosts, extras = arguments
+    kernel = lane.host.loaded.get(key)
     if kernel is None or hosts or kernel.report_size or (extras and extras.afterwards):
         return False
     shape = launch_shape(kernel, grid, block, shared_bytes)
     if shape is not None:
-        queue(lane, kernel, shape, arguments)
+        if extras:
+            for stream in extras.streams:
+                lane.follow_stream(stream)
+        lane.queue.launch(kernel, shape, kernel.pack(*words))
+        used.append(kernel)
+        lane.add(1, used)
+        lane.counters.launches += 1
     return True
 
 
-#: The batch, the launch's place in it, and each array to be written back with its staged twin.
-Ticket = tuple[Batch, int, list[tuple[HostArray, HostArray]]]
+#: Each array to be written back, with its staged twin.
+Results = list[tuple[HostArray, HostArray]]
+#: What keeps the twins valid; the results; and a batch's errors, with this launch's place in it.
+Ticket = tuple[object, Results, dict[int, ValueError], int]
+_NO_ERRORS: dict[int, ValueError] = {}
+#: So many reads and writes across the link take less time than one copy each way.
+_FEW_ACCESSES = 4096
 
 
 def run(
@@ -97,11 +108,11 @@ def run(
 ) -> Ticket | None:
     """For a launch with arrays on the host.
 
-    They are in device memory while the kernel runs, so no way of using them is slower than it is
-    with `to_device`.
+    They join a batch, and are in device memory while the kernel runs. Only a kernel that is known
+    to touch them very little, and has the queue to itself, works on the staging where it lies.
     """
     key, words, used, hosts, extras = arguments
-    kernel = lane.host.loaded.get(key) if callable(key[0]) else None
+    kernel = lane.host.loaded.get(key)
     if kernel is None or kernel.report_size or (extras and (extras.afterwards or extras.streams)):
         return None
     shape = launch_shape(kernel, grid, block, shared_bytes)
@@ -110,38 +121,59 @@ def run(
         size += host[2].padded
     if shape is None or not 0 < size <= INLINE:
         return None
+    used.append(kernel)
+
+    if (
+        not lane.load
+        and (accesses := kernel.most_accesses) is not None
+        and accesses * prod(shape[:6]) <= _FEW_ACCESSES
+        and lane.scheduler.memory_limit is None  # which is to count every array of a kernel
+    ):
+        staging = lane.admission.stage_now(size)
+        if staging is None:
+            return None
+        results = _lay_out(hosts, words, staging.span.view, 0, staging.address)
+        lane.queue.launch(kernel, shape, kernel.pack(*words))
+        used.append(staging)
+        lane.add(1, used)
+        lane.counters.launches += 1
+        return staging, results, _NO_ERRORS, 0
+
     batch = lane.batch
     if (batch is None or size > batch.room) and (batch := _open_batch(lane, size)) is None:
         return None
-
-    offset, results = batch.used, []
-    for index, array, layout, write_back in hosts:
-        if layout.raw is None:
-            staged = ndarray(layout.shape, layout.dtype, batch.memory, offset)
-        else:
-            array, staged = (
-                array.view(layout.raw),
-                ndarray(layout.shape, layout.raw, batch.memory, offset),
-            )
-        staged[...] = array
-        words[index] = batch.address + offset
-        if write_back:
-            results.append((array, staged))
-            if not batch.results_end:
-                batch.results_start = offset
-            batch.results_end = offset + layout.nbytes
-        offset += layout.padded
-    launches = batch.launches
-    turn = len(launches)
-    launches.append((kernel, shape, kernel.pack(*words)))
-    batch.used = offset
+    results = _lay_out(hosts, words, batch.memory, batch.used, batch.address)
+    turn = len(batch.launches)
+    batch.launches.append((kernel, shape, kernel.pack(*words)))
+    if results:
+        if not batch.results_end:
+            batch.results_start = batch.used
+        batch.results_end = batch.used + size
+    batch.used += size
     batch.room -= size
-    used.append(kernel)
     lane.add(1, used)
     lane.counters.launches += 1
     if not batch.room or turn == MOST_LAUNCHES:
         lane.send_batch()
-    return batch, turn, results
+    return batch, results, batch.errors, turn
+
+
+def _lay_out(
+    hosts: list[HostArgument], words: list[Any], memory: memoryview, offset: int, address: int
+) -> Results:
+    """Copy the arrays into `memory`, and pass them to the kernel as if that were at `address`."""
+    results = []
+    for index, array, layout, write_back in hosts:
+        dtype = layout.dtype
+        if layout.raw is not None:
+            array, dtype = array.view(layout.raw), layout.raw
+        staged = ndarray(layout.shape, dtype, memory, offset)
+        staged[...] = array
+        words[index] = address + offset
+        if write_back:
+            results.append((array, staged))
+        offset += layout.padded
+    return results
 
 
 def _open_batch(lane: Lane, size: int) -> Batch | None:

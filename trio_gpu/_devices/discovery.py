@@ -39,7 +39,7 @@ def has_nvidia_gpu() -> bool:
         return False
     if glob.glob("/dev/nvidia[0-9]*"):
         return True
-    _refuse_simulator()
+    refuse_simulator()
     from .cuda import driver
 
     return driver.sees_a_gpu()
@@ -47,7 +47,7 @@ def has_nvidia_gpu() -> bool:
 
 def open_device(choice: Choice) -> Device:
     """Slow."""
-    _refuse_simulator()
+    refuse_simulator()
     if choice.kind == "cpu":
         from .cpu.device import CpuDevice
 
@@ -57,7 +57,7 @@ def open_device(choice: Choice) -> Device:
     return CudaDevice(choice.index_)
 
 
-def _refuse_simulator() -> None:
+def refuse_simulator() -> None:
     if cuda.config.ENABLE_CUDASIM:
         raise NoGpuError(
             "NUMBA_ENABLE_CUDASIM=1 replaces numba's CUDA compiler, which trio_gpu needs on every "

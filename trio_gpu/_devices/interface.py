@@ -46,6 +46,8 @@ class Kernel(ABC):
     max_shared_bytes: int
     #: Bytes of pinned memory in which each launch reports an exception; 0 if it never does.
     report_size = 0
+    #: At most how often a thread reads or writes its arrays, if that is known.
+    most_accesses: int | None = None
 
     @abstractmethod
     def load(self) -> None:

@@ -115,7 +115,7 @@ def resolve(kernel: Any, kinds: Sequence[Hashable]) -> Signature:
     variadic = code.co_flags & 0x04
     if len(given) != code.co_argcount and not variadic:
         raise TypeError(
-            f"{kernel.__name__} takes {code.co_argcount} arguments, but got {len(given)}"
+            f"{kernel.__name__} takes {code.co_argcount} argument(s), but got {len(given)}"
         )
     argtypes = given if kernel._can_compile else _declared(kernel, given)
     passed = tuple(

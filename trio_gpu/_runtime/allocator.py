@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._errors import GpuMemoryError
-from .pool import Account, Block, Pool
+from .pool import Account, Block, Pool, Span
 
 if TYPE_CHECKING:
     from .lane import Lane
@@ -39,6 +39,7 @@ class Allocator:
         self._limit = (
             min(limit, pool.memory.capacity) if limit is not None else pool.memory.capacity
         )
+        self._spares = pool.spares
         self.account = Account()
         self.line: OrderedDict[_Request, None] = OrderedDict()
 
@@ -46,7 +47,10 @@ class Allocator:
         """`account` is this allocator's own, or a child of it."""
         if (self.line and not first_in_line) or self.account.used + nbytes > self._limit:
             return None
-        span = self._pool.take(nbytes)
+        try:
+            span: Span | None = self._spares(nbytes).pop()
+        except IndexError:
+            span = self._pool.take(nbytes)
         return None if span is None else Block(span, nbytes, account)
 
     async def take(self, lane: Lane, nbytes: int, account: Account) -> Block:

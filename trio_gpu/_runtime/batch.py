@@ -7,8 +7,8 @@ from collections.abc import Callable
 from .._devices.interface import Kernel, Queue, Shape
 from .pool import Block
 
-MOST_BYTES = 256 << 10
-MOST_LAUNCHES = 64
+MOST_BYTES = 128 << 10
+MOST_LAUNCHES = 32
 #: Fewer launches than this are queued sooner than another thread could wake up.
 _WORTH_A_THREAD = 16
 
@@ -32,9 +32,11 @@ class Batch:
         host, device, start = self.staging.address, self.address, self.results_start
         return device, host, self.used, host + start, device + start, self.results_end - start
 
-    def start(self, queue: Queue, background: bool) -> None:
+    def start(self, queue: Queue, background: bool) -> bool:
+        """Says whether it is still being queued, by another thread."""
         background = background and len(self.launches) >= _WORTH_A_THREAD
         self._progress = queue.submit(self._copies(), self.launches, background)
+        return not isinstance(self._progress, int)
 
     def settle(self) -> int:
         """Wait until the device has stopped queueing steps, and return how many it queued."""

@@ -246,8 +246,10 @@ class Lane:
             sent, self.sent = self.sent, None
             if sent is not None:
                 sent.finish(self.queue)
-            batch.start(self.queue, background)
-            self.sent = batch
+            if batch.start(self.queue, background):
+                self.sent = batch
+            else:
+                batch.finish(self.queue)
 
     def flush(self) -> None:
         self.send_batch(background=False)
@@ -395,7 +397,7 @@ class Lane:
         return again
 
     def _poll_or_watch(self) -> bool:
-        """Poll at first, and again around the time that the last wait took: work tends to repeat."""
+        """Poll at first, and again around when the last wait ended: work tends to repeat."""
         since, window = self._awaited_since, self.scheduler.poll_time
         now, due = perf_counter(), since + self._usual_wait - window / 2
         if now < since + window or due <= now < due + window:

@@ -8,6 +8,7 @@ are returned by destructors, so on any thread and at any moment. They therefore 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import threading
@@ -27,7 +28,6 @@ _PAGE = 2 << 20
 _QUICK_MERGE = 4096
 
 
-@functools.lru_cache(maxsize=4096)
 def span_size(nbytes: int) -> int:
     """Four sizes for each power of two, so that a spare often fits the next request."""
     if nbytes > LARGE:
@@ -100,15 +100,17 @@ class Pool:
         #: (size, address, segment), in order.
         self._holes: list[tuple[int, int, int]] = []
         self._segments: dict[int, int] = {}
+        #: The spares that fit a request. Popping one is a short cut for `take`.
+        self.spares = functools.lru_cache(maxsize=4096)(self._spares_for)
+
+    def _spares_for(self, nbytes: int) -> list[Span]:
+        return self._spares[span_size(nbytes)] if nbytes <= LARGE else []
 
     def take(self, nbytes: int) -> Span | None:
         """Quick. None means that `grow` is needed."""
         size = span_size(nbytes)
-        if size <= LARGE:
-            try:
-                return self._spares[size].pop()
-            except IndexError:
-                pass
+        with contextlib.suppress(IndexError):
+            return self.spares(nbytes).pop()
         with self._lock:
             if size > LARGE:
                 return self._take_large(size)

@@ -69,7 +69,8 @@ class CudaDevice(Device):
         except DriverError as error:
             raise NoGpuError(
                 f"{names[index]} cannot be opened: {error}. See with nvidia-smi whether another "
-                "process holds it or has filled its memory."
+                "process holds it or has filled its memory. If a dozen or more share it, they may "
+                "have used up its channels: set CUDA_DEVICE_MAX_CONNECTIONS=8 for them."
             ) from error
         ctypes.memset(flags, 0, 4 * _FLAGS)
         self.flags = [ctypes.c_uint32.from_address(flags + 4 * i) for i in range(_FLAGS)]

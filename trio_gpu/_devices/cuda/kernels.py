@@ -17,6 +17,7 @@ from numba.cuda.dispatcher import _Kernel
 
 from .. import kernel_cache, signatures
 from ..interface import Kernel
+from . import ptx
 from .driver import Context, DriverError
 
 _ATTRIBUTE = cu.CUfunction_attribute
@@ -87,6 +88,8 @@ class DispatcherKernel(CudaKernel):
         self.cooperative = compiled.cooperative
         if compiled.debug:
             self.report_size = 4 * len(_REPORT_FIELDS)
+        else:
+            self.most_accesses = ptx.most_accesses(compiled.library.get_asm_str())
 
     def load(self) -> None:
         # Another thread may have compiled the same signature meanwhile.

@@ -149,7 +149,8 @@ class CudaQueue(Queue):
         return bool(cu.cuStreamQuery(self._stream)[0] != NOT_READY)
 
     def follow_stream(self, stream: int) -> None:
-        self._context.order(stream, self._stream)
+        if cu.cuStreamQuery(stream)[0]:  # usually it is idle, and asking is cheaper than ordering
+            self._context.order(stream, self._stream)
 
     def lead_stream(self, stream: int | None) -> None:
         self._context.order(self._stream, stream)
