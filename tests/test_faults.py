@@ -14,6 +14,7 @@ from programs.common import (
     counter,
     run_program,
     small_job,
+    until,
     until_waiting,
     use_once,
     warm_counter,
@@ -150,7 +151,8 @@ async def test_a_fault_wakes_every_kind_of_waiter_outside_the_block():
                         nursery.start_soon(fail, name, call)
                     await until_waiting(gpu, len(calls))
                     inject_fault(gpu)
-                    await trio.sleep_forever()
+                    with trio.CancelScope(shield=True):  # once the block ends, it is "closed"
+                        await until(lambda: len(failed) == len(calls))
     assert sorted(failed) == sorted(calls)
 
 

@@ -210,6 +210,8 @@ async def _main(program, device, patch):
         if not world.faulted:
             raise
         broken = True
+    if broken:
+        gc.collect(0)  # since Python 3.12, contextlib leaves the exception it replaced in a cycle
     require(broken == world.faulted, "a fault was not reported")
     require(not any(host.any() for host in world.reused), "a cancelled call wrote to the host")
     world.check_nothing_in_use()

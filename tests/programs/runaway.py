@@ -41,11 +41,11 @@ async def main(device):
                 patience.cancel()
         assert patience.cancelled_caught
 
-    assert first.statistics().device_bytes > flag.nbytes
+    assert first.statistics().pinned_bytes, "the running kernel's staging was released"
     async with open_gpu_executor(device) as second:
         await small_job(second)
         await second.to_device(np.ones(1, np.int32), out=flag)
-    await until(lambda: first.statistics().device_bytes == flag.nbytes)
+    await until(lambda: first.statistics().pinned_bytes == 0)
     assert host[0] == 0
 
 
