@@ -257,7 +257,20 @@ class GpuContext:
         overlap: bool = False,
     ) -> tuple[A, B, C, D, E]: ...
     @overload
-    async def gather(self, *async_fns: _Job[A], overlap: bool = False) -> tuple[A, ...]: ...
+    async def gather(
+        self,
+        a: _Job[A],
+        b: _Job[A],
+        c: _Job[A],
+        d: _Job[A],
+        e: _Job[A],
+        f: _Job[A],
+        /,
+        *more: _Job[A],
+        overlap: bool = False,
+    ) -> tuple[A, ...]: ...
+    @overload
+    async def gather(self, *, overlap: bool = False) -> tuple[()]: ...
 
     async def gather(self, *async_fns: _Job[Any], overlap: bool = False) -> tuple[Any, ...]:
         """Call each function with a context, concurrently, and return their results in order.

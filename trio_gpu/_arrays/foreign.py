@@ -130,7 +130,7 @@ def lives_on(host: Host, value: Any) -> bool:
     if kind == "cpu":
         return False
     raise ValueError(
-        f"this array is on {kind}:{max(index, 0)}, but the executor is on {info.kind}:{info.index}: "
+        f"this array is on {kind}:{max(index, 0)}, and the executor on {info.kind}:{info.index}: "
         "move it with its own library first"
     )
 

@@ -1,0 +1,28 @@
+"""The benchmarks run, at tiny sizes, and their own checks of the results pass."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.__main__ import GROUPS
+
+
+def test_every_group_fills_the_table_and_the_file(gpu_device, tmp_path):
+    if gpu_device != "cpu":
+        pytest.skip("on a GPU, run the benchmarks themselves")
+    saved = tmp_path / "figures.json"
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks", "--device", "cpu", "--json", saved],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(saved.read_text())["rows"]
+    assert {row["group"] for row in rows if "value" in row} == set(GROUPS)
+    assert "torch" in {row["name"] for row in rows if "skipped" in row}
+    assert all(row["name"] in done.stdout for row in rows)

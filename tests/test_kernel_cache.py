@@ -1,0 +1,88 @@
+"""Our kernels are compiled once per machine, and a bad cache costs only a compile."""
+
+import threading
+
+import numpy as np
+import pytest
+from kernels import add
+from numba import cuda
+from numba.cuda import compiler
+
+from trio_gpu._devices import kernel_cache
+from trio_gpu._library import cached
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIO_GPU_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(gpu, monkeypatch):
+    """Runs the kernel as a new process would, and says whether that needed the compiler."""
+    calls, compile_extra = [], compiler.compile_extra
+
+    def spy(*args, **options):
+        calls.append(args)
+        return compile_extra(*args, **options)
+
+    monkeypatch.setattr(compiler, "compile_extra", spy)
+
+    async def run():
+        calls.clear()
+        values = np.arange(4)
+        await gpu.run(cached("add")(cuda.jit(add.py_func)), values, 1, grid=1, block=4)
+        assert values.tolist() == [1, 2, 3, 4]
+        return bool(calls)
+
+    return run
+
+
+async def test_the_second_use_compiles_nothing(folder, compiles):
+    assert [await compiles() for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], bytes.swapcase])
+async def test_a_damaged_entry_is_replaced(folder, compiles, damage):
+    await compiles()
+    [entry] = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [await compiles() for _ in range(2)] == [True, False]
+
+
+async def test_other_sources_miss(folder, compiles, monkeypatch):
+    await compiles()
+    monkeypatch.setattr(kernel_cache, "_fingerprint", lambda sources: b"edited")
+    assert await compiles()
+
+
+async def test_a_cache_that_cannot_be_written_is_done_without(folder, compiles):
+    folder.write_text("a file, where the folder should be")
+    assert [await compiles() for _ in range(2)] == [True, True]
+
+
+def test_the_fingerprint_covers_every_file_in_the_kernels_folder(tmp_path):
+    fingerprint = kernel_cache._fingerprint.__wrapped__
+    (tmp_path / "tables.py").write_text("SIZE = 1")
+    before = fingerprint(tmp_path)
+    (tmp_path / "tables.py").write_text("SIZE = 2")
+    assert fingerprint(tmp_path) != before
+
+
+def test_readers_see_only_whole_entries_while_several_write(folder):
+    codes, seen = [bytes([byte]) * 100_000 for byte in range(4)], set()
+
+    def fill(code):
+        entry = kernel_cache.Entry(b"key")
+        for _ in range(30):
+            entry.write(code)
+            seen.add(entry.read())
+
+    threads = [threading.Thread(target=fill, args=(code,)) for code in codes]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen <= set(codes)
+    assert len(list(folder.iterdir())) == 1
