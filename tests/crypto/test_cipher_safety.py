@@ -8,7 +8,7 @@ import pytest
 import trio
 import trio.testing
 
-from trio_gpu import crypto
+from trio_gpu import crypto, open_gpu_executor
 from trio_gpu.crypto import AESGCM, InvalidTag, _gcm_flow, _gcm_launches, _pipeline
 from trio_gpu.testing import hold
 
@@ -111,18 +111,59 @@ async def test_key_material_is_wiped_however_encryption_ends(gpu, pieces, secret
         assert not any(await contents(gpu, array))
 
 
-async def test_a_message_that_changes_between_the_passes_fails(gpu, monkeypatch):
+@pytest.fixture
+def between_passes(monkeypatch):
+    """A list of things to do once the tag of a message in pieces has been checked."""
     monkeypatch.setattr(_pipeline, "PIECE_BYTES", 1024)
-    data, out, second_pass = bytearray(SEALED), bytearray(1500), _gcm_flow._cipher
+    actions, each_piece = [], _gcm_flow.each_piece
 
-    def changing(*args):
-        data[0] ^= 1
-        return second_pass(*args)
+    async def interrupted(gpu, pieces, work, *args):
+        while actions and work.__name__ == "decrypt":
+            actions.pop()()
+        await each_piece(gpu, pieces, work, *args)
 
-    monkeypatch.setattr(_gcm_flow, "_cipher", changing)
+    monkeypatch.setattr(_gcm_flow, "each_piece", interrupted)
+    return actions
+
+
+async def test_a_message_that_changes_between_the_passes_fails(gpu, between_passes):
+    data, out = bytearray(SEALED), bytearray(1500)
+    between_passes.append(partial(data.__setitem__, 0, data[0] ^ 1))
     with pytest.raises(InvalidTag):
         await CIPHER.decrypt(gpu, NONCE, data, b"header", out=out)
     assert not any(out)
+
+
+@pytest.mark.parametrize("home", HOMES)
+async def test_a_changed_piece_is_never_decrypted(gpu, between_passes, monkeypatch, home):
+    async def cancel_instead(*args):
+        scope.cancel()
+        await trio.lowlevel.checkpoint()
+
+    monkeypatch.setattr(_gcm_flow, "_clear", cancel_instead)
+    data, out = bytearray(SEALED), await housed(gpu, home, b"\xff" * 1500)
+    between_passes.append(partial(data.__setitem__, 1100, data[1100] ^ 1))
+    with trio.CancelScope() as scope:
+        await CIPHER.decrypt(gpu, NONCE, data, b"header", out=out)
+    assert await contents(gpu, out) == PLAIN[:1024] + bytes(476)
+
+
+async def test_both_passes_use_the_nonce_that_was_checked(gpu, between_passes):
+    nonce = bytearray(NONCE)
+    between_passes.append(nonce.reverse)
+    assert await CIPHER.decrypt(gpu, nonce, SEALED, b"header") == PLAIN
+    assert nonce != NONCE
+
+
+async def test_associated_data_over_the_limit_goes_in_pieces(gpu_device):
+    nonces, associated = [NONCE, COUNTER], [noise(70_000), b""]
+    async with open_gpu_executor(gpu_device, memory_limit=1 << 16) as gpu:
+        rows = await gpu.zeros((2, 5), np.uint8)
+        sealed = await CIPHER.encrypt_many(gpu, nonces, rows, associated)
+        expected = b"".join(map(seal, [bytes(5)] * 2, associated, nonces))
+        assert await contents(gpu, sealed) == expected
+        opened = await CIPHER.decrypt_many(gpu, nonces, sealed, associated)
+        assert await contents(gpu, opened) == bytes(10)
 
 
 async def test_cancelling_does_not_wait_for_the_device(gpu, pieces):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import os
+import sys
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import trio
@@ -63,7 +65,9 @@ async def run(gpu: GpuContext, job: Job) -> None:
     size = piece_size(gpu, _BUFFERS)
     most = piece_size(gpu, _BUFFERS, preferred=_BYTES_PER_MESSAGE << 20) // _BYTES_PER_MESSAGE
     count = job.messages.count
-    if count > 1 and not isinstance(job.messages.data, np.ndarray):
+    on_host = isinstance(job.messages.data, np.ndarray)
+    # Only a memory limit makes it worth cutting up device messages for their associated data.
+    if count > 1 and not on_host and job.fits(piece_size(gpu, _BUFFERS, preferred=sys.maxsize)):
         await _at_once(gpu, job)
         return
 
@@ -151,20 +155,9 @@ async def _decrypt(
             await gpu.to_host(plain, out=target)
 
 
-_Work: TypeAlias = Callable[["GpuContext", slice], Awaitable[None]]
-
-
-def _hasher(launches: Launches, data: Buffer, following: int) -> _Work:
-    """Work that adds a piece of `data` to the tag, where `following` bytes come after `data`."""
-
-    async def work(gpu: GpuContext, span: slice) -> None:
-        piece = await on_device(gpu, data[span])
-        whole_blocks = (data.size - span.stop + 15) // 16 * 16
-        rest = launches.each(whole_blocks + following)
-        await launch_together(gpu, launches.ghash(piece, launches.each(piece.size), rest))
-        await gpu.synchronize()
-
-    return work
+def _add_piece(launches: Launches, piece: DeviceArray, following: int) -> Call:
+    """Add a piece to the tag, where `following` bytes of whole blocks come after it."""
+    return launches.ghash(piece, launches.each(piece.size), launches.each(following))
 
 
 @asynccontextmanager
@@ -175,39 +168,36 @@ async def _long_message(
     launches = await Launches.allocate(gpu, job.key, 1)
     associated = job.associated.data
     begin = await launches.begin(job.nonces, launches.each(associated.size), launches.each(length))
+
+    async def hash_associated(gpu: GpuContext, span: slice) -> None:
+        piece = await on_device(gpu, associated[span])
+        whole_blocks = (associated.size - span.stop + 15) // 16 * 16
+        await launch_together(gpu, _add_piece(launches, piece, whole_blocks + length))
+        await gpu.synchronize()
+
     # This also loads the wipe, so that a cancelled exit never waits for the compiler.
     await launch_together(gpu, launches.wipe(), begin)
     try:
         if associated.size:
-            work = _hasher(launches, associated, length)
-            await each_piece(gpu, spans(associated.size, size), work)
+            await each_piece(gpu, spans(associated.size, size), hash_associated)
         yield launches
     finally:
         with trio.CancelScope(shield=True):
             await launch_together(gpu, launches.wipe())
 
 
-def _cipher(launches: Launches, job: Job, length: int) -> _Work:
-    """Work that encrypts or decrypts a piece of a long message, and hashes its ciphertext."""
-
-    async def work(gpu: GpuContext, span: slice) -> None:
-        piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
-        output = await _output_for(gpu, target)
-        extents, rest = launches.each(piece.size), launches.each(length - span.stop)
-        gctr = launches.gctr(extents, piece, output, bytes_before=span.start)
-        if job.forged is None:
-            await launch_together(gpu, gctr, launches.ghash(output, extents, rest))
-        else:
-            await launch_together(gpu, launches.ghash(piece, extents, rest), gctr)
-        await deliver(gpu, output, target)
-
-    return work
-
-
 async def _encrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
     length = job.messages.data.size
+
+    async def encrypt(gpu: GpuContext, span: slice) -> None:
+        piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
+        output = await _output_for(gpu, target)
+        gctr = launches.gctr(launches.each(piece.size), piece, output, bytes_before=span.start)
+        await launch_together(gpu, gctr, _add_piece(launches, output, length - span.stop))
+        await deliver(gpu, output, target)
+
     async with _long_message(gpu, job, length, size) as launches:
-        await each_piece(gpu, spans(length, size), _cipher(launches, job, length))
+        await each_piece(gpu, spans(length, size), encrypt)
         tag = await gpu.empty(TAG_BYTES, np.uint8)
         await launch_together(gpu, launches.write_tags(tag, launches.each(0)))
     await deliver(gpu, tag, job.target[length:])
@@ -216,24 +206,62 @@ async def _encrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
 async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
     """Go over the message twice, since no plaintext may leave before the tag has been checked.
 
-    The second pass checks it again: a mapped file, say, may have changed in between.
+    A mapped file, say, may change in between. So the first pass also gives each piece a *mark*, a
+    tag of its own, and the second decrypts only pieces that still match theirs. Marks are made
+    with a key that serves this call alone, so they say nothing about the caller's key.
     """
     assert job.forged is not None
-    length = job.target.size
+    length, forged = job.target.size, job.forged
+    marks = np.empty((length // size + 1, TAG_BYTES), np.uint8)
+    marking_key = Key(os.urandom(16))
+    # A copy, so that both passes see the same nonce.
+    job = replace(job, nonces=replace(job.nonces, data=await gpu.to_device(job.nonces.data)))
+
+    async def start_mark(gpu: GpuContext, piece: DeviceArray) -> tuple[Launches, list[Call]]:
+        marker = await Launches.allocate(gpu, marking_key, 1)
+        begin = await marker.begin(job.nonces, marker.each(0), marker.each(piece.size))
+        return marker, [begin, _add_piece(marker, piece, 0)]
+
+    async def check(gpu: GpuContext, span: slice) -> None:
+        piece = await on_device(gpu, job.messages.data[span])
+        marker, marking = await start_mark(gpu, piece)
+        mark = await gpu.empty(TAG_BYTES, np.uint8)
+        await launch_together(
+            gpu,
+            *marking,
+            marker.write_tags(mark, marker.each(0)),
+            marker.wipe(),
+            _add_piece(launches, piece, length - span.stop),
+        )
+        await gpu.to_host(mark, out=marks[span.start // size])
+
+    async def decrypt(gpu: GpuContext, span: slice) -> None:
+        piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
+        output = await _output_for(gpu, target)
+        marker, marking = await start_mark(gpu, piece)
+        mark = await gpu.to_device(marks[span.start // size])
+        changed, extents = await gpu.empty(1, np.uint8), launches.each(piece.size)
+        await launch_together(
+            gpu,
+            *marking,
+            marker.compare_tags(mark, marker.each(0), changed),
+            marker.wipe(),
+            launches.gctr(extents, piece, output, bytes_before=span.start, forged=changed),
+        )
+        if isinstance(target, np.ndarray):
+            await gpu.to_host(output, out=target)
+        if (await gpu.to_host(changed))[0]:
+            forged[0] = True
+
     tag = await on_device(gpu, job.messages.data[length:])
     verdict = await gpu.empty(1, np.uint8)
-    for checked in (False, True):
-        async with _long_message(gpu, job, length, size) as launches:
-            if checked:
-                work = _cipher(launches, job, length)
-            else:
-                work = _hasher(launches, job.messages.data[:length], 0)
-            await each_piece(gpu, spans(length, size), work)
-            await launch_together(gpu, launches.compare_tags(tag, launches.each(0), verdict))
-        job.forged[:] = await gpu.to_host(verdict)
-        if job.forged[0]:
-            await _clear(gpu, job.target)
-            return
+    async with _long_message(gpu, job, length, size) as launches:
+        await each_piece(gpu, spans(length, size), check)
+        await launch_together(gpu, launches.compare_tags(tag, launches.each(0), verdict))
+        forged[:] = await gpu.to_host(verdict)
+        if not forged[0]:
+            await each_piece(gpu, spans(length, size), decrypt)
+    await (_clear(gpu, job.target) if forged[0] else gpu.synchronize())
 
 
 async def _clear(gpu: GpuContext, target: Buffer) -> None:
