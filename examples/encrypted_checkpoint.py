@@ -52,9 +52,12 @@ async def seal(
         await trio.open_file(target, "xb") as sealed,
     ):
         await sealed.write(header)
-        for number, _ in enumerate(chunk_starts(size, chunk_size)):
-            chunk = await plain.read(chunk_size)
+        for number, start in enumerate(chunk_starts(size, chunk_size)):
+            chunk = await plain.read(min(chunk_size, size - start))
             await sealed.write(await cipher.encrypt(gpu, number.to_bytes(12), chunk))
+        if await plain.read(1) or await plain.tell() != size:
+            await trio.Path(target).unlink()
+            raise DamagedFile(f"{source} changed its size while it was read, or is not a file")
 
 
 async def load(gpu: trio_gpu.GpuContext, key: bytes, path: Path) -> trio_gpu.DeviceArray:
@@ -109,8 +112,8 @@ if __name__ == "__main__":
     for name in "key", "sealed":
         loading.add_argument(name, type=Path)
     arguments = parser.parse_args()
-    if arguments.command == "seal" and arguments.chunk_size < 1:
-        parser.error("--chunk-size must be at least 1")
+    if arguments.command == "seal" and not 1 <= arguments.chunk_size <= 1 << 32:
+        parser.error("--chunk-size must be from 1 byte to 4 GiB")
     try:
         trio.run(main, arguments)
     except (DamagedFile, OSError) as error:

@@ -54,6 +54,12 @@ async def test_damage_is_caught(example, gpu, tmp_path):
             await example.load(gpu, KEY, path)
 
 
+async def test_a_source_whose_size_is_not_true_is_refused(example, gpu, tmp_path):
+    with pytest.raises(example.DamagedFile, match="size"):
+        await example.seal(gpu, KEY, Path("/dev/zero"), tmp_path / "sealed", 1000)
+    assert not (tmp_path / "sealed").exists()
+
+
 def test_the_command_line(gpu_device, tmp_path):
     def run(*args):
         command = [sys.executable, SCRIPT, *args]
