@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _library
-
-if TYPE_CHECKING:
-    from .. import DeviceArray, GpuContext
+from .. import DeviceArray, GpuContext, _library
 
 T = TypeVar("T")
 
@@ -22,6 +19,7 @@ Buffer: TypeAlias = "HostBytes | DeviceArray"
 
 #: The most bytes that are copied on the event loop's own thread.
 INLINE_BYTES = 1 << 20
+_NUMBER_FORMATS = frozenset("bBhHiIlLqQefd")
 
 
 async def host_work(gpu: GpuContext, nbytes: int, fn: Callable[..., T], *args: Any) -> T:
@@ -30,21 +28,44 @@ async def host_work(gpu: GpuContext, nbytes: int, fn: Callable[..., T], *args: A
     return result
 
 
+def _with_own_layout(obj: Any) -> object:
+    """A buffer of numbers as an array of them. As plain bytes it would lose its rows and values."""
+    if isinstance(obj, bytes | bytearray | np.ndarray | np.generic):
+        return obj
+    try:
+        view = memoryview(obj)
+    except TypeError:
+        return obj
+    return np.asarray(view) if view.format.lstrip("@=<>!") in _NUMBER_FORMATS else obj
+
+
 def host_view(obj: object, name: str) -> NDArray[Any]:
     """`obj` as an array, with no copy. Errors call it `name`, and never show its value."""
     if isinstance(obj, str):
         raise TypeError(f"{name} is a str, which has no bytes of its own: pass its .encode()")
     try:
-        return _library.host_array(obj)
+        return _library.host_array(_with_own_layout(obj))
     except TypeError:
+        if isinstance(obj, DeviceArray):
+            raise TypeError(f"{name} must be on the host: pass bytes") from None
         raise TypeError(
             f"{name} must be bytes-like or an array that holds no Python objects, "
             f"not this {type(obj).__name__}"
         ) from None
 
 
+def check_context(gpu: object) -> None:
+    """It is easily forgotten, since `cryptography` and `hashlib` have no such argument."""
+    if not isinstance(gpu, GpuContext):
+        raise TypeError(
+            f"the first argument must be a GpuContext, not {type(gpu).__name__}: "
+            "pass the one from open_gpu_executor"
+        )
+
+
 def layout(gpu: GpuContext, obj: object, name: str) -> tuple[tuple[int, ...], int]:
     """The shape and item size of anything that holds bytes. Queues nothing."""
+    check_context(gpu)
     if _library.is_on_device(gpu, obj):
         return _library.describe(gpu, obj)
     array = host_view(obj, name)
@@ -61,11 +82,15 @@ def flatten(array: NDArray[Any]) -> HostBytes:
     """An array's bytes in C order: a view, unless it is strided."""
     if array.nbytes == 0:
         return np.empty(0, np.uint8)
+    if array.dtype.names:
+        # NumPy copies records field by field, and would leave stray memory in their padding.
+        array = array.view((np.void, array.itemsize))
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 async def read_data(gpu: GpuContext, data: object, name: str = "data") -> Buffer:
     """The bytes of `data` in C order, left on the host or the device as they were found."""
+    check_context(gpu)
     if _library.is_on_device(gpu, data):
         return await _library.device_bytes(gpu, data)
     array = host_view(data, name)
@@ -80,11 +105,15 @@ async def read_out(gpu: GpuContext, out: object, nbytes: int) -> Buffer:
     if _library.is_on_device(gpu, out):
         return (await _library.device_bytes(gpu, out, writable=True))[:nbytes]
     array = host_view(out, "out")
-    if not array.flags.writeable:
+    if not array.flags.writeable or isinstance(out, np.generic):
         raise ValueError("out is read-only: pass a bytearray or a writable array")
     if not array.flags.c_contiguous:
         raise ValueError("out is strided: pass a C-contiguous array")
-    return flatten(array)[:nbytes]
+    target = flatten(array)[:nbytes]
+    # Some objects' `__array__` makes a copy each time, in which the result would be lost.
+    if nbytes and array is not out and address(target) != host_view(out, "out").ctypes.data:
+        raise TypeError(f"this {type(out).__name__} cannot be written in place: pass an array")
+    return target
 
 
 def address(buffer: Buffer) -> int:

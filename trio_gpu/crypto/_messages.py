@@ -15,6 +15,7 @@ from ._inputs import (
     INLINE_BYTES,
     Buffer,
     HostBytes,
+    check_context,
     flatten,
     host_view,
     host_work,
@@ -112,6 +113,7 @@ async def read_messages(
 
     A sequence is joined: on the device if any of it is there, else on the host.
     """
+    check_context(gpu)
     if is_sequence(messages):
         if offsets is not None:
             raise TypeError(f"offsets go with one flat buffer, but {name} is a sequence")
