@@ -52,5 +52,6 @@ async def aes_ctr(
         await deliver(gpu, output, destination)
 
     on_host = isinstance(source, np.ndarray) or isinstance(target, np.ndarray)
-    await each_piece(gpu, spans(size, piece_size(gpu)) if on_host else [slice(0, size)], work)
+    pieces = spans(size, piece_size(gpu)) if on_host else [slice(0, size)]
+    await each_piece(gpu, pieces, work, lambda span: span.stop - span.start if on_host else 0)
     return result

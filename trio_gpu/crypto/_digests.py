@@ -13,7 +13,7 @@ from ._inputs import Buffer, HostBytes, address
 from ._kernels.sha256 import NO_TAG, hash_ragged, hash_rows
 from ._kernels.sha256_rounds import DIGEST_BYTES, INITIAL_STATE
 from ._messages import Messages
-from ._pipeline import deliver, each_piece, on_device, piece_size
+from ._pipeline import deliver, each_piece, host_bytes, on_device, piece_size
 
 if TYPE_CHECKING:
     from .. import DeviceArray, GpuContext
@@ -72,6 +72,12 @@ def piece_limits(gpu: GpuContext, batch: Messages) -> tuple[int, int]:
     return size, size // _SCRATCH_BYTES
 
 
+def piece_cost(batch: Messages, span: slice, max_bytes: int) -> int:
+    """The device memory for a piece. Two levels of a Merkle tree are 48 bytes for each leaf."""
+    data = batch.data[batch.start(span.start) : batch.start(span.stop)]
+    return min(host_bytes(data), max_bytes) + 48 * int(span.stop - span.start + 1)
+
+
 async def _queue(
     gpu: GpuContext, batch: Messages, digests: DeviceArray, scheme: Scheme, padded: bool = True
 ) -> None:
@@ -121,4 +127,5 @@ async def hash_batch(gpu: GpuContext, batch: Messages, target: Buffer, scheme: S
             await _queue(gpu, piece, digests, scheme)
         await deliver(gpu, digests, place)
 
-    await each_piece(gpu, batch.spans(max_bytes, max_count), hash_piece)
+    pieces = batch.spans(max_bytes, max_count)
+    await each_piece(gpu, pieces, hash_piece, lambda span: piece_cost(batch, span, max_bytes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -17,9 +17,9 @@ from .._library import Call, launch_together
 from ._aes import Key
 from ._gcm_launches import Extents, Launches
 from ._inputs import INLINE_BYTES, Buffer, host_work
-from ._kernels.gcm import TAG_BYTES
+from ._kernels.gcm import TAG_BYTES, secrets_size
 from ._messages import Messages
-from ._pipeline import deliver, each_piece, on_device, piece_size, spans
+from ._pipeline import deliver, each_piece, host_bytes, on_device, piece_size, spans
 
 if TYPE_CHECKING:
     from .. import DeviceArray, GpuContext
@@ -59,6 +59,11 @@ class Job:
         buffers = self.messages.data, self.associated.data, self.target
         return all(b.nbytes <= size for b in buffers if isinstance(b, np.ndarray))
 
+    def cost(self) -> int:
+        """The device memory that it takes to do all of it at once."""
+        copies = host_bytes(self.messages.data, self.associated.data, self.target)
+        return copies + secrets_size(0) + self.messages.count * _BYTES_PER_MESSAGE
+
 
 async def run(gpu: GpuContext, job: Job) -> None:
     """Do the job, and wait for it."""
@@ -68,7 +73,7 @@ async def run(gpu: GpuContext, job: Job) -> None:
     on_host = isinstance(job.messages.data, np.ndarray)
     # Only a memory limit makes it worth cutting up device messages for their associated data.
     if count > 1 and not on_host and job.fits(piece_size(gpu, _BUFFERS, preferred=sys.maxsize)):
-        await _at_once(gpu, job)
+        await each_piece(gpu, [job], _at_once, Job.cost)
         return
 
     short: list[Job] = []
@@ -79,7 +84,7 @@ async def run(gpu: GpuContext, job: Job) -> None:
             piece = job if within.stop - within.start == count else job.part(both)
             (long if piece.messages.count == 1 and not piece.fits(size) else short).append(piece)
     if short or not long:
-        await each_piece(gpu, short, _at_once)
+        await each_piece(gpu, short, _at_once, Job.cost)
     # Each of these uses all the pipeline's lanes by itself.
     for piece in long:
         await (_encrypt_long if job.forged is None else _decrypt_long)(gpu, piece, size)
@@ -155,6 +160,12 @@ async def _decrypt(
             await gpu.to_host(plain, out=target)
 
 
+async def _each_span(
+    gpu: GpuContext, length: int, size: int, work: Callable[[GpuContext, slice], Awaitable[None]]
+) -> None:
+    await each_piece(gpu, spans(length, size), work, lambda span: _BUFFERS * size)
+
+
 def _add_piece(launches: Launches, piece: DeviceArray, following: int) -> Call:
     """Add a piece to the tag, where `following` bytes of whole blocks come after it."""
     return launches.ghash(piece, launches.each(piece.size), launches.each(following))
@@ -179,7 +190,7 @@ async def _long_message(
     await launch_together(gpu, launches.wipe(), begin)
     try:
         if associated.size:
-            await each_piece(gpu, spans(associated.size, size), hash_associated)
+            await _each_span(gpu, associated.size, size, hash_associated)
         yield launches
     finally:
         with trio.CancelScope(shield=True):
@@ -197,7 +208,7 @@ async def _encrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
         await deliver(gpu, output, target)
 
     async with _long_message(gpu, job, length, size) as launches:
-        await each_piece(gpu, spans(length, size), encrypt)
+        await _each_span(gpu, length, size, encrypt)
         tag = await gpu.empty(TAG_BYTES, np.uint8)
         await launch_together(gpu, launches.write_tags(tag, launches.each(0)))
     await deliver(gpu, tag, job.target[length:])
@@ -256,11 +267,11 @@ async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
     tag = await on_device(gpu, job.messages.data[length:])
     verdict = await gpu.empty(1, np.uint8)
     async with _long_message(gpu, job, length, size) as launches:
-        await each_piece(gpu, spans(length, size), check)
+        await _each_span(gpu, length, size, check)
         await launch_together(gpu, launches.compare_tags(tag, launches.each(0), verdict))
         forged[:] = await gpu.to_host(verdict)
         if not forged[0]:
-            await each_piece(gpu, spans(length, size), decrypt)
+            await _each_span(gpu, length, size, decrypt)
     await (_clear(gpu, job.target) if forged[0] else gpu.synchronize())
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .. import _library
-from ._digests import PLAIN, Scheme, hash_one, launch_over, piece_limits, rows_launch
+from ._digests import PLAIN, Scheme, hash_one, launch_over, piece_cost, piece_limits, rows_launch
 from ._inputs import HostBytes
 from ._kernels.sha256 import LEAF_TAG, hash_level
 from ._kernels.sha256_rounds import DIGEST_BYTES
@@ -63,7 +63,8 @@ async def _subtree_roots(gpu: GpuContext, level: Messages, *, are_leaves: bool) 
             launches.append(rows_launch(data, piece.longest, nodes, _LEAF))
         await deliver(gpu, await _queue_levels(gpu, nodes, launches), root)
 
-    await each_piece(gpu, spans(level.count, width), reduce_piece)
+    pieces = spans(level.count, width)
+    await each_piece(gpu, pieces, reduce_piece, lambda span: piece_cost(level, span, max_bytes))
     return roots.reshape(-1)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import trio
 
 from .. import _library
+from ._budget import budget_of
 from ._inputs import Buffer
 
 if TYPE_CHECKING:
@@ -61,18 +62,40 @@ async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:
     await gpu.synchronize()
 
 
+def host_bytes(*buffers: Buffer) -> int:
+    """The device memory that it takes to stand in for those of the buffers that are on the host."""
+    return sum(buffer.nbytes for buffer in buffers if isinstance(buffer, np.ndarray))
+
+
 async def each_piece(
-    gpu: GpuContext, pieces: Iterable[T], work: Callable[[GpuContext, T], Awaitable[None]]
+    gpu: GpuContext,
+    pieces: Iterable[T],
+    work: Callable[[GpuContext, T], Awaitable[None]],
+    cost: Callable[[T], int] = lambda piece: 0,
 ) -> None:
     """Call `work(context, piece)` for every piece, several at a time and in no fixed order.
 
     `work` must end with a wait, such as `deliver`. A lone piece runs on `gpu` itself, and so shares
-    its sync with other tasks; no pieces at all is one wait too.
+    its sync with other tasks; no pieces at all is one wait too. `cost` says how many bytes of
+    device memory the work on a piece needs.
     """
+    budget = budget_of(gpu)
+
+    async def in_turn(context: GpuContext, piece: T) -> None:
+        if budget is None:
+            await work(context, piece)
+            return
+        nbytes = min(cost(piece), budget.total)
+        await budget.reserve(nbytes)
+        try:
+            await work(context, piece)
+        finally:
+            budget.release(nbytes)
+
     pieces = iter(pieces)
     first = list(islice(pieces, LANES))
     if len(first) <= 1:
-        await (work(gpu, first[0]) if first else gpu.synchronize())
+        await (in_turn(gpu, first[0]) if first else gpu.synchronize())
         return
 
     remaining = chain(first, pieces)
@@ -83,7 +106,7 @@ async def each_piece(
             async with gpu.fork(abandon_on_cancel=True) as fork:
                 try:
                     for piece in remaining:
-                        await work(fork, piece)
+                        await in_turn(fork, piece)
                 except BaseException:
                     # Leave at once, but let the caller's next wait cover what is still queued.
                     _library.follow(gpu, fork)

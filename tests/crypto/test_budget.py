@@ -1,0 +1,54 @@
+"""Concurrent calls under a memory limit take turns."""
+
+import pytest
+import trio
+import trio.testing
+
+from trio_gpu import crypto, open_gpu_executor
+from trio_gpu.crypto._budget import Budget
+
+from .ciphers import COUNTER, KEY, NONCE, ctr, seal
+from .hashing import digests, noise, split, tree_hash
+
+CIPHER = crypto.AESGCM(KEY)
+
+
+@pytest.mark.parametrize(("size", "count"), [(2000, 40), (10_000, 12)])
+async def test_more_calls_than_fit_all_succeed(gpu_device, size, count):
+    data = noise(size)
+    sealed, chunks = seal(data), split(data, 100)
+    cases = [
+        (lambda gpu: CIPHER.encrypt(gpu, NONCE, data), sealed),
+        (lambda gpu: CIPHER.decrypt(gpu, NONCE, sealed), data),
+        (lambda gpu: crypto.aes_ctr(gpu, KEY, COUNTER, data), ctr(data)),
+        (lambda gpu: crypto.sha256_many(gpu, chunks), digests(chunks)),
+        (lambda gpu: crypto.merkle_root(gpu, data, 100), tree_hash(chunks)),
+    ]
+    async with open_gpu_executor(gpu_device, memory_limit=1 << 16) as gpu:
+        for call, expected in cases:
+            results = await gpu.gather(*[call] * count)
+            assert list(map(bytes, results)) == [expected] * count
+
+
+async def test_a_cancelled_reservation_lets_the_next_go_and_keeps_nothing():
+    budget, served = Budget(10), []
+
+    async def reserve(nbytes, task_status):
+        with trio.CancelScope() as scope:
+            task_status.started(scope)
+            await budget.reserve(nbytes)
+            served.append(nbytes)
+
+    await budget.reserve(6)
+    async with trio.open_nursery() as nursery:
+        first, _, third = [await nursery.start(reserve, nbytes) for nbytes in (9, 4, 6)]
+        await trio.testing.wait_all_tasks_blocked()
+        assert served == []
+        first.cancel()
+        await trio.testing.wait_all_tasks_blocked()
+        assert served == [4]
+        third.cancel()
+        budget.release(6)  # The third is served before it has seen that it is cancelled.
+    budget.release(4)
+    with trio.testing.assert_no_checkpoints():
+        await budget.reserve(10)
