@@ -45,7 +45,7 @@ def test_the_main_job_three_ways(gpu_device, tmp_path, capsys):
     assert "Compiling" in err
     words = list(ElementTree.parse(tmp_path / "t.svg").getroot().itertext())
     assert set(job.WAYS) <= set(words)
-    assert words.count("sync for 2 tasks") == 1
+    assert words.count("sync of main") == 2  # the third way syncs its forks
 
 
 def test_without_a_gpu_it_says_so_and_does_not_warn(no_gpu, tmp_path, capsys, recwarn):

@@ -304,7 +304,7 @@ def test_ctrl_c(gpu_device, ctrl_c, overdue, block, abandon, during):
                         await gpu.synchronize()
             assert overdue.pending == abandon
             overdue.release()
-        await until(lambda: not busy_threads())
+        await until(lambda: gpu._lane not in gpu._lane.host.lanes and not busy_threads())
         assert await overdue.value(gpu_device) == 1
 
     trio.run(main)

@@ -63,6 +63,16 @@ async def test_other_tasks_use_the_gpu_during_a_capture(gpu):
     assert await gpu.to_host(x) == 11
 
 
+@pytest.mark.cuda
+async def test_a_graph_outlives_the_stream_that_made_its_array(gpu):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        theirs = cupy.ones(4, np.int64)
+        graph = await gpu.capture(add_to, theirs)
+    await gpu.replay(graph)
+    assert (await gpu.to_host(theirs) == 2).all()
+
+
 async def test_what_cannot_be_captured(gpu):
     x, recorders = await gpu.zeros(4, np.int64), []
 

@@ -51,6 +51,14 @@ async def test_tensors_are_used_in_place(gpu, torch):
     assert shared.tolist() == [11, 2, 13, 4, 15, 8]
 
 
+async def test_a_cpu_tensor_may_be_overwritten_straight_after_to_device(gpu, torch):
+    tensor = torch.ones(4)
+    with hold(gpu):
+        x = await gpu.to_device(tensor)
+        tensor.zero_()
+    assert (await gpu.to_host(x)).all()
+
+
 async def test_strided_tensors_are_packed(gpu, torch):
     base = torch.arange(120, device=gpu.device.kind, dtype=torch.int16).reshape(4, 5, 6)
     for view in (base.permute(2, 0, 1), base[1:, ::2, 1:4], base[0, 0].expand(3, 6), base[:0].mT):
@@ -141,6 +149,33 @@ async def test_cupy_sees_the_work_of_every_fork(gpu, cupy):
         await first.launch(slow_fill, x[:2], 1, 2 * SLOW, grid=1, block=1)
         await second.launch(slow_fill, x[2:], 2, SLOW, grid=1, block=1)
         assert cupy.asarray(x).get().tolist() == [1, 1, 2, 2]
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+@pytest.mark.parametrize("route", ["interface", "dlpack", "thread", "by hand", "no wait"])
+async def test_buffered_work_is_never_overtaken_or_forgotten(gpu, cupy, route):
+    """After a crowd's sync the CUDA queue collects work, and a thread passes it on later."""
+    cells = await gpu.zeros((200, 1), np.int64)
+    await gpu.run(add, cells[0], 0, grid=1, block=1)
+    read = cupy.from_dlpack if route == "dlpack" else cupy.asarray
+
+    async def job(cell):
+        await gpu.synchronize()
+        await add_to(gpu, cell)
+        if route == "thread":
+            assert await trio.to_thread.run_sync(lambda: read(cell).get()) == 1
+        elif route == "by hand":
+            copy[1, 1, gpu.stream](cell, cell)
+            assert await gpu.to_host(cell) == 1
+        elif route != "no wait":
+            assert read(cell).get() == 1
+
+    async with trio.open_nursery() as nursery:
+        for cell in cells:
+            nursery.start_soon(job, cell)
+    await wait_all_tasks_blocked()
+    assert gpu._lane.queue.idle()
 
 
 async def test_run_sync_comes_after_our_work_and_waits_for_its_own(gpu, torch):

@@ -70,6 +70,15 @@ async def test_an_array_dropped_after_a_launch_by_hand(gpu):
     assert gpu.statistics().device_bytes == 0
 
 
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+async def test_memory_launched_on_by_hand_comes_back_under_pressure(small):
+    x = await small.empty(4 * KIB // 8, np.int64)
+    add[1, 1, small.stream](x, 1)
+    del x
+    assert (await small.empty(4 * KIB, np.uint8)).nbytes == small.statistics().device_bytes
+
+
 def test_arrays_outlive_their_executor(gpu_device):
     async def make():
         async with trio_gpu.open_gpu_executor(gpu_device) as gpu:
@@ -203,6 +212,31 @@ async def test_staging_is_bounded_and_a_stalled_fork_leaves_some(gpu):
             assert gpu.statistics().pinned_bytes <= admission.STAGING + data.nbytes
             assert (await gpu.to_host(await gpu.to_device(data))).all()
     assert gpu.statistics().pinned_bytes == 0
+
+
+@pytest.mark.parametrize("size", [16, 1 << 19, 5 << 20])
+async def test_an_error_that_is_kept_holds_none_of_our_memory(gpu, size):
+    values, errors = np.zeros(size, np.int64), []
+    x = await gpu.to_device(values)
+    await gpu.prepare(add, x, 1)
+
+    async def keep_the_error(call):
+        try:
+            await call()
+        except trio.Cancelled as error:
+            errors.append(error)
+            raise
+
+    for call in (lambda: gpu.to_host(x), lambda: gpu.run(add, values, 1, grid=1, block=1)):
+        with hold(gpu):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(keep_the_error, call)
+                await wait_all_tasks_blocked()
+                nursery.cancel_scope.cancel()
+        await gpu.synchronize()
+        left = gpu.statistics()
+        assert (left.device_bytes, left.pinned_bytes) == (x.nbytes, 0)
+    assert len(errors) == 2
 
 
 class Addresses:

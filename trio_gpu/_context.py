@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NoReturn, SupportsIndex, TypeVar, TypeVarTuple, overload
 
@@ -49,6 +50,23 @@ class GpuStatistics:
     pinned_bytes: int
 
 
+async def _leaving(lane: Lane, error: BaseException) -> None:
+    """Every error passes here on its way out of a call. A fault comes out as `BrokenGpuError`."""
+    # The caller may keep the error, or be handling it, while it needs the memory in our frames.
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__package__") in ("trio_gpu._calls", "trio_gpu._runtime"):
+            frame.clear()
+    fault = error if isinstance(error, DeviceFault) else None
+    try:
+        # What the caller does next, even by hand on the stream, must follow a batched launch.
+        if fault is None and lane.ready_to_flush():
+            lane.flush()
+    except DeviceFault as found:
+        fault = found
+    if fault is not None:
+        raise await lane.scheduler.noticed(fault) from fault.__cause__
+
+
 class GpuContext:
     """One ordered queue of GPU work, shared by any number of tasks."""
 
@@ -87,8 +105,9 @@ class GpuContext:
         lane.check()
         try:
             return await call(lane, *args)
-        except DeviceFault as fault:
-            raise await lane.scheduler.noticed(fault) from fault.__cause__
+        except BaseException as error:
+            await _leaving(lane, error)
+            raise
 
     @enable_ki_protection
     async def _waiting_call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
@@ -98,8 +117,9 @@ class GpuContext:
         lane.check()
         try:
             return await call(lane, *args)
-        except DeviceFault as fault:
-            raise await lane.scheduler.noticed(fault) from fault.__cause__
+        except BaseException as error:
+            await _leaving(lane, error)
+            raise
 
     async def synchronize(self) -> None:
         """Wait for everything queued on this context so far, by any task and any route."""
@@ -136,8 +156,9 @@ class GpuContext:
                 if array is not None:
                     return array
             return await arrays.to_device(lane, data, out)
-        except DeviceFault as fault:
-            raise await lane.scheduler.noticed(fault) from fault.__cause__
+        except BaseException as error:
+            await _leaving(lane, error)
+            raise
 
     @enable_ki_protection
     async def to_host(self, array: object, *, out: object = None) -> npt.NDArray[Any]:
@@ -155,8 +176,10 @@ class GpuContext:
                 await lane.checkpoint()
                 return staged[0].copy()
             return await arrays.to_host(lane, array, out)
-        except DeviceFault as fault:
-            raise await lane.scheduler.noticed(fault) from fault.__cause__
+        except BaseException as error:
+            staged = None
+            await _leaving(lane, error)
+            raise
 
     async def prepare(self, kernel: object, *args: object) -> None:
         """Compile and load a kernel for such arguments, and run nothing."""
@@ -175,8 +198,9 @@ class GpuContext:
             arguments = flatten(lane, kernel, args, False)
             if not quick.launch(lane, arguments, grid, block, shared_bytes):
                 await launching.launch(lane, arguments, grid, block, shared_bytes)
-        except DeviceFault as fault:
-            raise await lane.scheduler.noticed(fault) from fault.__cause__
+        except BaseException as error:
+            await _leaving(lane, error)
+            raise
 
     @enable_ki_protection
     async def run(
@@ -188,26 +212,21 @@ class GpuContext:
         try:
             if not lane.ready(False) or lane.crowded:
                 await lane.admission.admit_to_batch()
-            arguments = flatten(lane, kernel, args, True)
+            arguments: Any = flatten(lane, kernel, args, True)
             ticket = quick.run(lane, arguments, grid, block, shared_bytes)
             if ticket is None:
                 await launching.launch(lane, arguments, grid, block, shared_bytes, wait=True)
                 return
-            del arguments
-            _staging, results, errors, turn = ticket
-            try:
-                await lane.checkpoint()
-            except BaseException:
-                # What the caller does next, even by hand on the stream, must follow this launch.
-                if lane.deferred and not lane.gate.closed:
-                    lane.flush()
-                raise
-            if turn in errors:
-                raise errors.pop(turn)
-            for array, staged in results:
+            arguments = None
+            await lane.checkpoint()
+            if ticket[2]:
+                quick.raise_refusal(ticket)
+            for array, staged in ticket[1]:
                 array[...] = staged
-        except DeviceFault as fault:
-            raise await lane.scheduler.noticed(fault) from fault.__cause__
+        except BaseException as error:
+            arguments = ticket = None
+            await _leaving(lane, error)
+            raise
 
     async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
         """Call `fn` in a thread, on this stream for PyTorch and CuPy, and wait for its work."""

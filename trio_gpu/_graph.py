@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, NoReturn, cast
 
+from ._arrays.export import DEFAULT_STREAM
 from ._devices.interface import Copy, Fill, Kernel, Launch, Queue, Shape, Step
 from ._runtime.admission import Admission
 from ._runtime.lane import Counters, Lane
@@ -17,7 +18,7 @@ class Graph:
     def __init__(self, recording: RecordingLane, built: object) -> None:
         self._host, self._built = recording.host, built
         self._used = frozenset(recording.keep)
-        self._streams = tuple(recording.streams)
+        self._follows_default = DEFAULT_STREAM in recording.streams
         self._steps = len(recording.steps)
 
     def __repr__(self) -> str:
@@ -91,6 +92,12 @@ class RecordingLane(Lane):
 
 
 async def build(lane: Lane, recording: RecordingLane) -> Graph:
+    # Any other producer's stream may be gone by the time of a replay, so it is waited for now.
+    if streams := recording.streams - {DEFAULT_STREAM}:
+        await lane.admission.admit()
+        for stream in streams:
+            lane.follow_stream(stream)
+        await lane.reach(lane.mark())
     lane.check()
     job = lane.scheduler.jobs.start(partial(lane.host.device.build_graph, recording.steps))
     return Graph(recording, await job.result())
@@ -103,8 +110,8 @@ async def replay(lane: Lane, graph: Any) -> None:
         raise ValueError("this graph was captured on another device: capture it on this one")
     if not lane.ready():
         await lane.admission.admit()
-    for stream in graph._streams:
-        lane.follow_stream(stream)
+    if graph._follows_default:
+        lane.follow_stream(DEFAULT_STREAM)
     lane.queue.replay(graph._built)
     lane.add(1, graph._used)
     lane.keep.add(graph)

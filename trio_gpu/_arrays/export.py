@@ -44,7 +44,10 @@ def _lend(array: DeviceArray) -> list[Lane]:
     host, block = array._host, array._block
     if isinstance(block, Block):
         block.on_drop = host.quarantine
-    return [lane for lane in host.lanes.copy() if lane.uses(block)]
+    lanes = [lane for lane in host.lanes.copy() if lane.uses(block)]
+    for lane in lanes:
+        lane.publish()
+    return lanes
 
 
 def cuda_array_interface(array: DeviceArray) -> dict[str, Any]:

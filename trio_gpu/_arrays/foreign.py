@@ -92,7 +92,7 @@ class _Unpooled(Foreign):
 
 
 @functools.lru_cache(maxsize=256)
-def _library(cls: type) -> str:
+def library_of(cls: type) -> str:
     """Which of the libraries that we know an array's class belongs to."""
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
     if "torch" in packages and issubclass(cls, sys.modules["torch"].Tensor):
@@ -101,13 +101,13 @@ def _library(cls: type) -> str:
 
 
 def is_tensor(value: Any) -> bool:
-    return _library(value.__class__) == "torch"
+    return library_of(value.__class__) == "torch"
 
 
 def lives_on(host: Host, value: Any) -> bool:
     """Whether it is another library's array on this device. Raises if it is on another one."""
     info = host.device.info
-    library = _library(value.__class__)
+    library = library_of(value.__class__)
     if library == "torch":
         kind, index = "cuda" if value.is_cuda else value.device.type, value.get_device()
     elif library == "cupy":
@@ -137,7 +137,7 @@ def lives_on(host: Host, value: Any) -> bool:
 
 def borrow(host: Host, value: Any, stream: int | None) -> Foreign:
     """For a value that `lives_on` the device. `stream` is ours, for producers that order it."""
-    library = _library(value.__class__)
+    library = library_of(value.__class__)
     if library == "torch":
         return from_tensor(value)
     interface = getattr(value, "__cuda_array_interface__", None)
@@ -177,10 +177,10 @@ def from_tensor(tensor: Any) -> Foreign:
 
 
 def tensor_stream(tensor: Any) -> int | None:
-    if not tensor.is_cuda:
+    index = tensor.get_device()
+    if index < 0:
         return None
-    current = sys.modules["torch"]._C._cuda_getCurrentRawStream
-    return current(tensor.get_device()) or DEFAULT_STREAM
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(index) or DEFAULT_STREAM
 
 
 @functools.lru_cache(maxsize=4096)

@@ -79,7 +79,6 @@ class Extras:
         used: list[object],
         hosts: list[HostArgument],
     ) -> None:
-        signatures.check_kernel(kernel)
         self._lane, self._kernel = lane, kernel
         self.words, self.used, self.hosts = words, used, hosts
         #: Other libraries' streams that the launch must follow.
@@ -100,6 +99,9 @@ class Extras:
         if cls in _PLAIN or (cls is int and -_INT64 <= value < _INT64):
             self.words.append(value)
             return cls
+        if foreign.library_of(cls) and foreign.lives_on(self._lane.host, value):
+            return self._add_foreign(value)
+        signatures.check_kernel(self._kernel)
         if self._kernel.targetoptions.get("extensions"):
             lane = self._lane
             stream = 0 if lane.queue.handle is None else lane.queue.numba_stream()
@@ -178,7 +180,10 @@ class Extras:
         if dtype.names and signatures.is_device_record(value):
             self.words.append(borrowed.address)
             return RecordKind(dtype)
-        self.words += (*geometry.head, borrowed.address, *geometry.tail)
+        words = self.words
+        words += geometry.head
+        words.append(borrowed.address)
+        words += geometry.tail
         return geometry.kind
 
 

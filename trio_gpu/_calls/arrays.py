@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from .._arrays.device_array import DeviceArray
 from .._arrays.layout import Layout, layout_of
 from .._arrays.on_host import HostArray
 from .._runtime.lane import Lane
+from .._runtime.pool import Block
 from . import strided, transfer
 from .arguments import wrong_device
 
@@ -116,6 +118,19 @@ def is_on_device(lane: Lane, value: object) -> bool:
     return cls is DeviceArray or foreign.lives_on(lane.host, value)
 
 
+def _is_idle_cpu_tensor(lane: Lane, value: Any) -> bool:
+    """On the CPU device a tensor is both: the caller's own memory, unless our work may write it."""
+    if lane.host.device.info.kind != "cpu" or not foreign.is_tensor(value):
+        return False
+    address = value.data_ptr() if value.layout == sys.modules["torch"].strided else 0
+    return not any(
+        isinstance(used, foreign.Foreign)
+        or (isinstance(used, Block) and used.address <= address < used.address + used.nbytes)
+        for other in (lane, *lane.host.lanes.copy())
+        for used in other.in_use()
+    )
+
+
 def _check_match(source: Any, out: Any) -> None:
     if out.shape != source.shape or out.dtype != source.dtype:
         raise ValueError(
@@ -133,7 +148,7 @@ async def to_device(lane: Lane, data: Any, out: Any) -> DeviceArray:
     target = None if out is None else await borrow(lane, out, writable=True)
     if type(data) is np.ndarray:
         source = data
-    elif is_on_device(lane, data):
+    elif is_on_device(lane, data) and not _is_idle_cpu_tensor(lane, data):
         return await _copy(lane, await borrow(lane, data), target)
     elif isinstance(data, int | float | complex | np.generic) and not isinstance(data, str | bytes):
         if target is not None:

@@ -153,9 +153,15 @@ def run(
     batch.room -= size
     lane.add(1, used)
     lane.counters.launches += 1
-    if not batch.room or turn == MOST_LAUNCHES:
-        lane.send_batch()
+    if not batch.room or turn + 1 == MOST_LAUNCHES:
+        lane.flush()
     return batch, results, batch.errors, turn
+
+
+def raise_refusal(ticket: Ticket) -> None:
+    _, _, errors, turn = ticket
+    if turn in errors:
+        raise errors.pop(turn)
 
 
 def _lay_out(
@@ -177,7 +183,8 @@ def _lay_out(
 
 
 def _open_batch(lane: Lane, size: int) -> Batch | None:
-    lane.send_batch()
+    if lane.deferred:
+        lane.flush()
     size, allocator = _share(lane, size), lane.scheduler.memory
     memory = allocator.take_now(size, allocator.account)
     if memory is None or (staging := lane.admission.stage_now(size)) is None:

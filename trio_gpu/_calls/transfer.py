@@ -3,11 +3,8 @@
 The device never touches the caller's ordinary memory. We copy it to or from pinned staging, and
 only while the call lasts; that is what makes cancelling safe.
 
-| size            | who copies it             | staging                         |
-|-----------------|---------------------------|---------------------------------|
-| up to `INLINE`  | the task                  | all at once                     |
-| up to `AT_ONCE` | threads, a piece each     | all at once                     |
-| larger          | threads, a piece at a time | `AT_ONCE`, as slots used in turn |
+Up to `INLINE` bytes, the task copies them itself. Up to `AT_ONCE`, threads copy a piece each. More
+than that passes through `AT_ONCE` bytes of staging, cut into slots that are used in turn.
 """
 
 from __future__ import annotations
@@ -102,7 +99,7 @@ async def upload(lane: Lane, owner: object, address: int, source: HostArray) -> 
         await _copy(lane, _put, staging, 0, source)
         start = staging.address
     else:
-        await _upload_in_pieces(lane, owner, address, source)
+        await _in_slots(lane, _upload_pieces, owner, address, source)
         return
     if not lane.ready():
         await lane.admission.admit()
@@ -142,51 +139,62 @@ async def download(lane: Lane, downloads: Sequence[Download]) -> None:
         lane.check()
         await lane.checkpoint()
     for owner, address, target in large:
-        await _download_in_pieces(lane, owner, address, target)
+        await _in_slots(lane, _download_pieces, owner, address, target)
 
 
-async def _in_slots(lane: Lane, serve: Callable[[Block, int], Awaitable[None]]) -> None:
-    """Run a task for each slot. Other tasks' work waits, so the pieces act as one copy."""
-    staging = await lane.admission.stage(AT_ONCE)
+class _Slot(NamedTuple):
+    """One task's share of a copy in pieces. All the tasks draw on the same `pieces`."""
+
+    lane: Lane
+    owner: object
+    address: int
+    pieces: Iterator[tuple[int, HostArray]]
+    staging: Block
+    start: int
+
+
+async def _in_slots(
+    lane: Lane,
+    serve: Callable[[_Slot], Awaitable[None]],
+    owner: object,
+    address: int,
+    array: HostArray,
+) -> None:
+    """Other tasks' work waits meanwhile, so that the pieces act as one copy."""
+    staging, pieces = await lane.admission.stage(AT_ONCE), _pieces(array)
     await lane.admission.admit()
     lane.reserved = True
     try:
         async with plain_nursery() as nursery:
-            for slot in range(0, AT_ONCE, _PIECE):
-                nursery.start_soon(serve, staging, slot)
+            for start in range(0, AT_ONCE, _PIECE):
+                nursery.start_soon(serve, _Slot(lane, owner, address, pieces, staging, start))
     finally:
         lane.reserved = False
         lane.scheduler.attend(lane)
 
 
-async def _upload_in_pieces(lane: Lane, owner: object, address: int, source: HostArray) -> None:
-    pieces, jobs = _pieces(source), lane.scheduler.jobs
-
-    @trio.lowlevel.enable_ki_protection
-    async def serve(staging: Block, slot: int) -> None:
-        sent: Fence | None = None
-        for offset, piece in pieces:
-            if sent is not None:
-                await lane.reach(sent)
-            await jobs.in_thread(jobs.copiers, _put, staging, slot, piece)
-            await lane.admission.admit(reserver=True)
-            lane.queue.upload(address + offset, staging.address + slot, piece.nbytes)
-            lane.add(1, (owner, staging))
-            sent = lane.mark()
-
-    await _in_slots(lane, serve)
+@trio.lowlevel.enable_ki_protection
+async def _upload_pieces(slot: _Slot) -> None:
+    lane, owner, address, pieces, staging, start = slot
+    jobs = lane.scheduler.jobs
+    sent: Fence | None = None
+    for offset, piece in pieces:
+        if sent is not None:
+            await lane.reach(sent)
+        await jobs.in_thread(jobs.copiers, _put, staging, start, piece)
+        await lane.admission.admit(reserver=True)
+        lane.queue.upload(address + offset, staging.address + start, piece.nbytes)
+        lane.add(1, (owner, staging))
+        sent = lane.mark()
 
 
-async def _download_in_pieces(lane: Lane, owner: object, address: int, target: HostArray) -> None:
-    pieces, jobs = _pieces(target), lane.scheduler.jobs
-
-    @trio.lowlevel.enable_ki_protection
-    async def serve(staging: Block, slot: int) -> None:
-        for offset, piece in pieces:
-            await lane.admission.admit(reserver=True)
-            lane.queue.download(staging.address + slot, address + offset, piece.nbytes)
-            lane.add(1, (owner, staging))
-            await lane.reach(lane.mark())
-            await jobs.in_thread(jobs.copiers, _get, staging, slot, piece)
-
-    await _in_slots(lane, serve)
+@trio.lowlevel.enable_ki_protection
+async def _download_pieces(slot: _Slot) -> None:
+    lane, owner, address, pieces, staging, start = slot
+    jobs = lane.scheduler.jobs
+    for offset, piece in pieces:
+        await lane.admission.admit(reserver=True)
+        lane.queue.download(staging.address + start, address + offset, piece.nbytes)
+        lane.add(1, (owner, staging))
+        await lane.reach(lane.mark())
+        await jobs.in_thread(jobs.copiers, _get, staging, start, piece)

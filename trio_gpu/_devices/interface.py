@@ -95,19 +95,19 @@ class Queue(ABC):
         """Launch a kernel that has a `report_size`. Takes up to 12 places."""
         raise NotImplementedError
 
-    def submit(
-        self,
-        copies: Sequence[int],
-        launches: Sequence[tuple[Kernel, Shape, bytes]],
-        background: bool,
-    ) -> int | Callable[[], int]:
-        """A faster way to queue an upload, some launches and a download, if the device has one.
+    def start_buffering(self) -> bool:
+        """Much small work is coming. Says whether the queue will collect it, to pass on in bulk.
 
-        `copies` are the six arguments of the two copies. Returns how many steps it queued; the
-        caller does the rest. With `background` it may return a function instead, which must be
-        called for that number before the queue is used again.
+        That changes no order, but work may not start until `send` or the next marker.
         """
-        return 0
+        return False
+
+    def send(self, wait: bool) -> bool:
+        """Pass on what is collected, or begin to. Says whether there was any. Any thread may."""
+        return False
+
+    def stop_buffering(self) -> None:  # noqa: B027
+        """Sends, and waits."""
 
     @abstractmethod
     def upload(self, target: int, pinned: int, nbytes: int) -> None: ...

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # The driver blocks its caller once about 1,020 operations are pending on a hardware channel, and
 # streams share channels. These bounds count such places.
 #: While an executor has fewer than this, nothing needs looking at.
-EASY = 256
+EASY = 448
 #: A lane may have `DEEP` while its executor has fewer than `DEEP_TOTAL`, and otherwise `SHALLOW`.
 DEEP = 640
 DEEP_TOTAL = 800

@@ -99,9 +99,11 @@ class Jobs:
         self, limiter: trio.CapacityLimiter, fn: Callable[..., T], *args: object
     ) -> T:
         """For calls that touch the caller's memory: cancellation waits until they return."""
+        call = [partial(fn, *args)]
         self.running += 1
         try:
-            return await trio.to_thread.run_sync(partial(fn, *args), limiter=limiter)
+            return await trio.to_thread.run_sync(lambda: call[0](), limiter=limiter)
         finally:
+            call.clear()  # Trio's frames and its thread can outlive this, and must not keep `args`
             self.running -= 1
             self._on_done()

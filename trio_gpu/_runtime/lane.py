@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from .scheduler import Scheduler
 
 _ROUNDS_ALONE = 8
+#: After a sync for so many tasks, their next calls are buffered, until rounds pass without any.
+_CROWD = 16
+_IDLE_ROUNDS = 3
 
 
 class Hold(Protocol):
@@ -89,7 +92,7 @@ class Lane:
         #: Whether there is a batch or a leader, which must be queued before anything else.
         self.deferred = False
         self.batch: Batch | None = None
-        self.sent: Batch | None = None
+        self._buffered_rounds = 0
         self._leaders: list[Lane] = []
 
         #: Staging that small copies share until the next fence, and how much of it is taken.
@@ -141,6 +144,9 @@ class Lane:
         if self.deferred:
             self.make_way(flush)
         return True
+
+    def ready_to_flush(self) -> bool:
+        return self.deferred and not self.gate.closed and get_ident() == self._thread
 
     def make_way(self, flush: bool) -> None:
         if self.deferred and (flush or self._leaders):
@@ -230,33 +236,31 @@ class Lane:
     def expose(self) -> None:
         """Work that we know nothing of may be queued from now on."""
         self.host.exposed.add(self)
+        self.publish()
+
+    def publish(self) -> None:
+        """Get all that has been queued into the stream, where other libraries will look for it."""
         if self.deferred and get_ident() == self._thread:
             self.flush()
+        self.queue.send(True)
 
     def uses(self, block: object) -> bool:
         """Whether unfinished work may touch the block. Any thread may ask."""
         return block in self.keep or any(block in fence.keep for fence in self.fences.copy())
 
+    def in_use(self) -> set[object]:
+        """All that unfinished work may touch."""
+        return self.keep.union(*(fence.keep for fence in self.fences.copy()))
+
     # Fences. Placing one needs the gate open; polling does not.
 
-    def send_batch(self, background: bool = True) -> None:
-        """Start queueing the open batch. It counts as deferred until the next flush."""
-        batch, self.batch = self.batch, None
-        if batch is not None:
-            sent, self.sent = self.sent, None
-            if sent is not None:
-                sent.finish(self.queue)
-            if batch.start(self.queue, background):
-                self.sent = batch
-            else:
-                batch.finish(self.queue)
-
     def flush(self) -> None:
-        self.send_batch(background=False)
-        if self.sent is not None:
-            sent, self.sent = self.sent, None
-            sent.finish(self.queue)
         self.deferred = False
+        if self.batch is not None:
+            batch, self.batch = self.batch, None
+            if len(batch.launches) >= _CROWD:
+                self._expect_crowd()
+            batch.send(self.queue)
         while self._leaders:
             leader = self._leaders.pop()
             leader.poll()
@@ -265,6 +269,20 @@ class Lane:
             if leader.fences:
                 self.queue.follow(leader.fences[-1].marker)
                 self.after.append(leader.poll)  # if one of its kernels raised, so do our waits
+
+    def _expect_crowd(self) -> None:
+        if self.queue.start_buffering():
+            self._buffered_rounds = _IDLE_ROUNDS
+            self.scheduler.attend(self)
+
+    def _send_buffered(self) -> bool:
+        """Each round's work is sent at its end. Says whether the queue is still buffering."""
+        self._buffered_rounds = (
+            _IDLE_ROUNDS if self.queue.send(False) else self._buffered_rounds - 1
+        )
+        if not self._buffered_rounds:
+            self.queue.stop_buffering()
+        return bool(self._buffered_rounds)
 
     def mark(self) -> Fence:
         if self.deferred:
@@ -328,6 +346,8 @@ class Lane:
         self._awaited -= 1
         for task in waiters:
             reschedule(task)
+        if len(waiters) >= _CROWD and not self.closed:
+            self._expect_crowd()
         if fence is self._sync:
             self._sync, self.shared_bytes = None, 0
             self._usual_wait = perf_counter() - fence.since
@@ -336,13 +356,14 @@ class Lane:
 
     def reap(self, least: int = 0) -> None:
         """Let go of finished work without waiting, and make it possible to do so again."""
-        if not self.gate.closed and (self.unfenced > least or self.limbo):
+        by_hand = self.limbo or (self.keep and not self.unfenced)
+        if not self.gate.closed and (self.unfenced > least or by_hand):
             self.mark()
         self.poll()
 
     def hurry(self) -> bool:
         """Somebody needs what this lane's work holds. Says whether there is any such work."""
-        if not (self.load or self.limbo):
+        if not (self.load or self.limbo or self.keep):
             return bool(self.coalescer.waiters)
         if not self._awaited and not self.gate.closed:
             self._await(self.fences[0] if self.fences else self.mark())
@@ -388,6 +409,8 @@ class Lane:
                         self._place_candidate()
             elif self.scheduler.short_of_memory and not self.hurry():
                 self.scheduler.nudge()  # the allocator may have counted on waiters who have left
+            if self._buffered_rounds:
+                again |= self._send_buffered()
             if self.crowded:
                 again |= self.admission.step()
             if self.closed:
@@ -398,7 +421,11 @@ class Lane:
 
     def _poll_or_watch(self) -> bool:
         """Poll at first, and again around when the last wait ended: work tends to repeat."""
-        since, window = self._awaited_since, self.scheduler.poll_time
+        # A loop that polls takes the GIL back before a worker thread has woken up to get it.
+        since, window = (
+            self._awaited_since,
+            0 if self.scheduler.jobs.running else self.scheduler.poll_time,
+        )
         now, due = perf_counter(), since + self._usual_wait - window / 2
         if now < since + window or due <= now < due + window:
             return True
@@ -461,7 +488,7 @@ class Lane:
     def let_go(self) -> None:
         """Once the queue is idle for good. Any thread may call this."""
         self.host.lanes.discard(self)
-        self.sent = None
+        self._buffered_rounds = 0
         self.host.exposed.discard(self)
         for fence in self.fences:
             fence.keep.clear()

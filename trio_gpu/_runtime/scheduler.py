@@ -266,13 +266,8 @@ class Scheduler:
         """Break the executor. Anything that the background task cannot handle does."""
         if self.fault is not None or self.left:
             return
-        kernels = {
-            used.name
-            for lane in self.lanes
-            for keep in (lane.keep, *(fence.keep for fence in lane.fences))
-            for used in keep.copy()
-            if isinstance(used, Kernel)
-        }
+        in_use = (used for lane in self.lanes for used in lane.in_use())
+        kernels = {used.name for used in in_use if isinstance(used, Kernel)}
         message = f"the device has failed: {error}. Kernels in flight: "
         message += ", ".join(sorted(kernels)) or "none of ours"
         if not self.lanes.isdisjoint(self.host.exposed):
@@ -306,8 +301,8 @@ class Scheduler:
 
         def outlast() -> None:
             for lane in lanes:
-                if lane.sent is not None:
-                    lane.sent.settle()
+                with contextlib.suppress(DeviceFault):
+                    lane.queue.send(True)
             while lanes:
                 for lane in [lane for lane in lanes if not lane.guests and lane.queue.idle()]:
                     lanes.remove(lane)

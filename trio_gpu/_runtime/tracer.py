@@ -58,9 +58,6 @@ class _TimedQueue:
         add(Span("call", label, lane.name, name, number, queued, perf_counter()))
         lane.after.append(lambda: add(Span(kind, label, lane.name, name, number, start(), end())))
 
-    def submit(self, *args: object) -> int:
-        return 0  # so that each step comes through here
-
     def launch(self, kernel: Kernel, shape: Shape, parameters: bytes) -> None:
         self._time("kernel", kernel.name, self.inner.launch, kernel, shape, parameters)
 

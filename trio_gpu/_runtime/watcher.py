@@ -18,9 +18,9 @@ from .._devices.interface import Queue
 
 K = TypeVar("K")
 
-_SHARE_OF_WAIT = 1 / 32
+_SHARE_OF_WAIT = 1 / 20
 _SHORTEST_PAUSE = 5e-5
-_LONGEST_PAUSE = 4e-3
+_LONGEST_PAUSE = 5e-3
 
 
 class Watcher(Generic[K]):

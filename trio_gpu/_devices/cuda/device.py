@@ -64,6 +64,7 @@ class CudaDevice(Device):
             self.memory = _DriverMemory(context, pinned=False)
             self.pinned = _DriverMemory(context, pinned=True)
             self.clock = Clock(context)
+            self.submitter = Submitter(context)
             self._queues = CudaQueues(self)
             flags = int(context.call(cu.cuMemHostAlloc, 4 * _FLAGS, cu.CU_MEMHOSTALLOC_DEVICEMAP))
         except DriverError as error:
@@ -76,7 +77,6 @@ class CudaDevice(Device):
         self.flags = [ctypes.c_uint32.from_address(flags + 4 * i) for i in range(_FLAGS)]
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
         self.export_stream = int(context.new_stream())
-        self.submitter = Submitter(context)
         self.report_turns = ReportTurns()
         self._dropped_graphs: list[Any] = []
         self._target = f"{self._numba_context.device.compute_capability} {toolkit_version}"

@@ -28,6 +28,9 @@ _REPORT_FIELDS = ("errcode", "tidx", "tidy", "tidz", "ctaidx", "ctaidy", "ctaidz
 class CudaKernel(Kernel):
     function: Any
     cooperative = False
+    #: The function's address, once the driver has accepted an ordinary launch of it. Only then may
+    #: launches be buffered, since a refusal could no longer reach their callers.
+    proven = 0
 
     def __init__(self, context: Context, name: str, pack: Callable[..., bytes]) -> None:
         self._context = context
@@ -39,8 +42,6 @@ class CudaKernel(Kernel):
         call = self._context.call
         self.function = function = call(cu.cuKernelGetFunction, handle)
         call(cu.cuFuncLoad, function)
-        #: Its address if an ordinary launch will do, else 0.
-        self.plain_function = 0 if self.cooperative else int(function)
 
         def attribute(name: str) -> int:
             which = getattr(_ATTRIBUTE, f"CU_FUNC_ATTRIBUTE_{name}")

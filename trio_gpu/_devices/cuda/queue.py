@@ -2,12 +2,15 @@
 
 The calls that every small job makes go straight to the driver. A call that fails has queued
 nothing, so it is then repeated through `Context.call`, which finds out why.
+
+While the queue is buffering, those calls go into an `Outbox` instead. Everything else that uses the
+stream gets at it through `_stream()`, which sends the outbox first.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -15,10 +18,13 @@ from numba import cuda
 
 from ..interface import Queue, QueueGroup, Shape
 from .driver import NOT_READY, DriverError
+from .submitter import DOWNLOAD, UPLOAD, Outbox, copy_record, launch_header
 
 if TYPE_CHECKING:
     from .device import CudaDevice
 
+#: Fewer records than this are queued in little more time than it takes to wake the thread.
+_WORTH_A_THREAD = 64
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
 
@@ -41,13 +47,46 @@ class CudaQueue(Queue):
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
         self._context = device.context
-        self._stream = device.context.new_stream()
+        self._raw = device.context.new_stream()
         self._parameters = Parameters(0)
         self._numba_stream = None
-        self.handle = int(self._stream)
+        self.handle = int(self._raw)
+        self._outbox = Outbox(device.submitter, self.handle)
+        self._buffering = self._lent = False
+
+    def _stream(self) -> Any:
+        if self._buffering:
+            self._outbox.send(wait=True)
+        return self._raw
+
+    def start_buffering(self) -> bool:
+        self._buffering |= not self._lent
+        return not self._lent
+
+    def send(self, wait: bool) -> bool:
+        if self._outbox.empty():
+            return False
+        self._outbox.send(wait)
+        return True
+
+    def stop_buffering(self) -> None:
+        try:
+            self._stream()
+        finally:
+            self._buffering = False
+
+    def _note(self, record: bytes) -> None:
+        records = self._outbox.records
+        records.append(record)
+        if self._lent or not len(records) % _WORTH_A_THREAD:
+            self._outbox.send(wait=self._lent)
 
     def launch(self, kernel: Any, shape: Shape, parameters: bytes) -> None:
-        room, nbytes = self._parameters, len(parameters)
+        nbytes = len(parameters)
+        if self._buffering and kernel.proven:
+            self._note(launch_header(kernel.proven, *shape, nbytes >> 3) + parameters)
+            return
+        room = self._parameters
         if nbytes > room.nbytes:
             room.wipe()
             room = self._parameters = Parameters(2 * nbytes)
@@ -56,13 +95,15 @@ class CudaQueue(Queue):
         if (
             kernel.cooperative
             or cu.cuLaunchKernel(
-                kernel.function, gx, gy, gz, bx, by, bz, shared, self._stream, room.table, 0
+                kernel.function, gx, gy, gz, bx, by, bz, shared, self._stream(), room.table, 0
             )[0]
         ):
             self._launch_checked(kernel, shape)
+        elif not kernel.proven:
+            kernel.proven = int(kernel.function)
 
     def _launch_checked(self, kernel: Any, shape: Shape) -> None:
-        args = kernel.function, *shape, self._stream, self._parameters.table
+        args = kernel.function, *shape, self._stream(), self._parameters.table
         try:
             if kernel.cooperative:
                 self._context.call(cu.cuLaunchCooperativeKernel, *args)
@@ -87,31 +128,30 @@ class CudaQueue(Queue):
             if previous is not None:
                 self.recycle(previous)
 
-    def submit(
-        self, copies: Sequence[int], launches: Sequence[Any], background: bool
-    ) -> int | Callable[[], int]:
-        return self._device.submitter.submit(self.handle, copies, launches, background)
-
     def upload(self, target: int, pinned: int, nbytes: int) -> None:
-        if cu.cuMemcpyHtoDAsync(target, pinned, nbytes, self._stream)[0]:
-            self._context.call(cu.cuMemcpyHtoDAsync, target, pinned, nbytes, self._stream)
+        if self._buffering:
+            self._note(copy_record(UPLOAD, 3, target, pinned, nbytes))
+        elif cu.cuMemcpyHtoDAsync(target, pinned, nbytes, self._raw)[0]:
+            self._context.call(cu.cuMemcpyHtoDAsync, target, pinned, nbytes, self._stream())
 
     def download(self, pinned: int, source: int, nbytes: int) -> None:
-        if cu.cuMemcpyDtoHAsync(pinned, source, nbytes, self._stream)[0]:
-            self._context.call(cu.cuMemcpyDtoHAsync, pinned, source, nbytes, self._stream)
+        if self._buffering:
+            self._note(copy_record(DOWNLOAD, 3, pinned, source, nbytes))
+        elif cu.cuMemcpyDtoHAsync(pinned, source, nbytes, self._raw)[0]:
+            self._context.call(cu.cuMemcpyDtoHAsync, pinned, source, nbytes, self._stream())
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self._context.call(cu.cuMemcpyAsync, target, source, nbytes, self._stream)
+        self._context.call(cu.cuMemcpyAsync, target, source, nbytes, self._stream())
 
     def fill(self, target: int, pattern: bytes, repeats: int) -> None:
         value = int.from_bytes(pattern, "little")
-        self._context.call(_MEMSETS[len(pattern)], target, value, repeats, self._stream)
+        self._context.call(_MEMSETS[len(pattern)], target, value, repeats, self._stream())
 
     def replay(self, graph: Any) -> None:
-        self._context.call(cu.cuGraphLaunch, graph.executable, self._stream)
+        self._context.call(cu.cuGraphLaunch, graph.executable, self._stream())
 
     def mark(self) -> object:
-        return self._context.record(self._stream)
+        return self._context.record(self._stream())
 
     def passed(self, marker: object) -> bool:
         (result,) = cu.cuEventQuery(marker)
@@ -126,10 +166,10 @@ class CudaQueue(Queue):
         self._context.recycle(marker)
 
     def follow(self, marker: object) -> None:
-        self._context.call(cu.cuStreamWaitEvent, self._stream, marker, 0)
+        self._context.call(cu.cuStreamWaitEvent, self._stream(), marker, 0)
 
     def stamp(self) -> Callable[[], float]:
-        return self._device.clock.stamp(self._stream)
+        return self._device.clock.stamp(self._stream())
 
     def latch(self) -> Callable[[], None]:
         # The stream itself waits for a word of pinned memory, so no kernel has to be loaded.
@@ -137,7 +177,7 @@ class CudaQueue(Queue):
         expected = (flag.value + 1) % 2**32
         at_least = cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ
         address = ctypes.addressof(flag)
-        self._context.call(cu.cuStreamWaitValue32, self._stream, address, expected, at_least)
+        self._context.call(cu.cuStreamWaitValue32, self._stream(), address, expected, at_least)
 
         def release() -> None:
             flag.value = expected  # flags only count up, so the next user cannot undo this
@@ -146,23 +186,26 @@ class CudaQueue(Queue):
         return release
 
     def idle(self) -> bool:
-        return bool(cu.cuStreamQuery(self._stream)[0] != NOT_READY)
+        return self._outbox.empty() and cu.cuStreamQuery(self._raw)[0] != NOT_READY
 
     def follow_stream(self, stream: int) -> None:
         if cu.cuStreamQuery(stream)[0]:  # usually it is idle, and asking is cheaper than ordering
-            self._context.order(stream, self._stream)
+            self._context.order(stream, self._stream())
 
     def lead_stream(self, stream: int | None) -> None:
-        self._context.order(self._stream, stream)
+        self._context.order(self._stream(), stream)
 
     def numba_stream(self) -> Any:
+        self._lent = True  # work queued by hand would overtake what is buffered
+        self._stream()
         if self._numba_stream is None:
             self._numba_stream = cuda.external_stream(self.handle)
         return self._numba_stream
 
-    def wipe(self) -> None:
-        """Parameters can be keys."""
-        self._parameters.wipe()
+    def reset(self) -> None:
+        self._buffering = self._lent = False
+        self._outbox.fault = None
+        self._parameters.wipe()  # they can be keys
 
 
 class CudaQueues(QueueGroup):
@@ -190,7 +233,7 @@ class CudaQueues(QueueGroup):
             raise
 
     def give_back(self, queue: Any) -> None:
-        queue.wipe()
+        queue.reset()
         self._idle.append(queue)
 
     def check(self) -> None:

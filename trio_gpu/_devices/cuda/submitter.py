@@ -1,7 +1,11 @@
-"""Queues a batch of small jobs from native code, on this thread or on one of its own.
+"""Hands copies and launches to the driver from native code, on a thread of its own.
 
-A launch costs the driver a quarter of all the time that a small job may take. The loop would spend
-that waiting, and a Python thread could not take it over without fighting the loop for the GIL.
+The driver takes a quarter of all the time that a small job may take. The loop would spend that
+waiting, and a Python thread could not take it over without fighting the loop for the GIL.
+
+A record is a header and then 8-byte slots. The header holds a function (or `UPLOAD` or `DOWNLOAD`),
+a launch's shape, and the number of slots. Those are a launch's parameters, or a copy's target,
+source and size.
 """
 
 from __future__ import annotations
@@ -10,18 +14,18 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+from cuda.bindings import driver as cu
 
+from ..interface import DeviceFault
 from .driver import Context
 
-#: The stream; the upload's and the download's target, source and size; the number of launches.
-_batch_header = struct.Struct("<8Q").pack
-#: The function, the shape, and the number of 8-byte parameter slots that follow.
-_launch_header = struct.Struct("<Q8I").pack
+UPLOAD, DOWNLOAD = 0, 1
+launch_header = struct.Struct("<Q8I").pack
+copy_record = struct.Struct("<Q28xI3Q").pack
 
 
 class _Mailbox(ctypes.Structure):
@@ -29,8 +33,10 @@ class _Mailbox(ctypes.Structure):
         ("posted", ctypes.c_uint64 * 8),
         ("finished", ctypes.c_uint64 * 8),
         ("context", ctypes.c_void_p),
-        ("batch", ctypes.c_char_p),
-        ("done", ctypes.c_int64),
+        ("stream", ctypes.c_void_p),
+        ("records", ctypes.c_char_p),
+        ("nbytes", ctypes.c_int64),
+        ("result", ctypes.c_int32),
     )
 
 
@@ -56,10 +62,11 @@ class Submitter:
         """Slow."""
         libc = ctypes.CDLL(None)
         self._engine = _compile(libc)
-        submit = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+        pointer = ctypes.c_void_p
+        submit = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, ctypes.c_char_p, ctypes.c_int64)
         self._submit = submit(self._engine.get_function_address("submit"))
-        self._post, self._wait = libc.sem_post, libc.sem_wait
-        #: Held while the thread has a batch; and for good, if there is no thread.
+        self._context, self._libc = context, libc
+        #: Held while the thread has records; and for good, if there is no thread.
         self._busy = threading.Lock()
 
         # From the C library and never freed, since the thread outlives the interpreter's objects.
@@ -78,23 +85,73 @@ class Submitter:
         ):
             self._busy.acquire()
 
-    def submit(
-        self, stream: Any, copies: Sequence[int], launches: Sequence[Any], background: bool
-    ) -> int | Callable[[], int]:
-        parts = [_batch_header(stream, *copies, len(launches))]
-        for kernel, shape, parameters in launches:
-            parts += _launch_header(kernel.plain_function, *shape, len(parameters) >> 3), parameters
-        batch = b"".join(parts)
-        if not (background and self._busy.acquire(blocking=False)):
-            return self._submit(batch)  # type: ignore[no-any-return]
-        self._mailbox.batch = batch
-        self._post(self._posted)
-        return self._collect
+    def submit(self, stream: int, records: bytes) -> None:
+        """On the calling thread."""
+        self._check(self._submit(self._mailbox.context, stream, records, len(records)))
 
-    def _collect(self) -> int:
-        while self._wait(self._finished):
-            pass  # interrupted by a signal
-        done: int = self._mailbox.done
-        self._mailbox.batch = b""
+    def post(self, stream: int, records: bytes) -> bool:
+        """Give the thread work, unless it has some. The caller must then `collect`."""
+        if not self._busy.acquire(blocking=False):
+            return False
+        mailbox = self._mailbox
+        mailbox.stream, mailbox.records, mailbox.nbytes = stream, records, len(records)
+        self._libc.sem_post(self._posted)
+        return True
+
+    def collect(self, wait: bool) -> bool:
+        """Says whether the thread has finished."""
+        while (self._libc.sem_wait if wait else self._libc.sem_trywait)(self._finished):
+            if not wait:  # a wait fails only when a signal interrupts it
+                return False
+        result, self._mailbox.records = self._mailbox.result, b""
         self._busy.release()
-        return done
+        self._check(result)
+        return True
+
+    def _check(self, result: int) -> None:
+        if result:
+            self._context.check()
+            # Its caller has been told that it was queued, so this cannot be a mere refusal.
+            raise DeviceFault(f"queued work was refused with {cu.CUresult(result).name}")
+
+
+class Outbox:
+    """One stream's records that the driver has yet to see. Any thread may `send`."""
+
+    def __init__(self, submitter: Submitter, stream: int) -> None:
+        self._submitter, self._stream = submitter, stream
+        self.records: list[bytes] = []
+        #: Once records are lost, every later `send` fails, so that no wait can succeed.
+        self.fault: str | None = None
+        self._posted = False
+        self._lock = threading.Lock()
+
+    def empty(self) -> bool:
+        # In this order: records leave the list, and `_posted` changes, only under the lock.
+        return not (self.records or self._lock.locked() or self._posted or self._lock.locked())
+
+    def send(self, wait: bool) -> None:
+        """With `wait`, all is in the stream on return. Without, it may just be on its way."""
+        if not self._lock.acquire(blocking=wait):
+            return
+        try:
+            if self.fault is not None:
+                raise DeviceFault(self.fault)
+            if self._posted:
+                self._posted = False  # also if collecting raises
+                if not self._submitter.collect(wait):
+                    self._posted = True
+                    return
+            count = len(self.records)
+            if count:
+                records = b"".join(self.records[:count])
+                del self.records[:count]
+                self._posted = not wait and self._submitter.post(self._stream, records)
+                if not self._posted:
+                    self._submitter.submit(self._stream, records)
+        except DeviceFault as fault:
+            self.fault = str(fault)
+            self.records.clear()
+            raise
+        finally:
+            self._lock.release()
