@@ -17,6 +17,10 @@ from trio_gpu import GpuContext
 _PACKAGES = ("trio", "numba", "numba-cuda", "numpy", "torch", "cupy-cuda13x", "cryptography")
 
 
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 class Report:
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
@@ -37,15 +41,14 @@ class Report:
         at_most: float | None = None,
     ) -> float:
         """`target` is the least that the value should be on an H100, and `at_most` the most."""
-        verdict = ""
+        value, verdict = float(value), ""
         if target is not None:
             verdict = f"{'met' if value >= target else 'MISSED'}: at least {target:.4g}"
         if at_most is not None:
             verdict = f"{'met' if value <= at_most else 'MISSED'}: at most {at_most:.4g}"
         row = {"group": self._group, "name": name, "value": value, "unit": unit, "note": note}
         self.rows.append(row | {"at_least": target, "at_most": at_most})
-        figure = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-        print(f"  {name:68} {figure:>9} {unit:7} {verdict} {note}".rstrip(), flush=True)
+        print(f"  {name:68} {figure(value):>9} {unit:7} {verdict} {note}".rstrip(), flush=True)
         return value
 
     def skip(self, name: str, why: str) -> None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from traceback import walk_tb
-from types import TracebackType
 from typing import Any, NoReturn, SupportsIndex, TypeVar, TypeVarTuple, overload
 
 import numpy.typing as npt
@@ -19,10 +17,11 @@ from ._arrays.device_array import DeviceArray
 from ._arrays.layout import parse_layout
 from ._calls import arrays, guests, launching, quick
 from ._calls.arguments import flatten
+from ._calls.errors import leaving
 from ._devices.interface import DeviceFault, DeviceInfo
+from ._fork import Fork
 from ._graph import Graph
 from ._runtime.lane import Lane
-from ._scopes import wait_at_exit
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -50,23 +49,6 @@ class GpuStatistics:
     pinned_bytes: int
 
 
-async def _leaving(lane: Lane, error: BaseException) -> None:
-    """Every error passes here on its way out of a call. A fault comes out as `BrokenGpuError`."""
-    # The caller may keep the error, or be handling it, while it needs the memory in our frames.
-    for frame, _ in walk_tb(error.__traceback__):
-        if frame.f_globals.get("__package__") in ("trio_gpu._calls", "trio_gpu._runtime"):
-            frame.clear()
-    fault = error if isinstance(error, DeviceFault) else None
-    try:
-        # What the caller does next, even by hand on the stream, must follow a batched launch.
-        if fault is None and lane.ready_to_flush():
-            lane.flush()
-    except DeviceFault as found:
-        fault = found
-    if fault is not None:
-        raise await lane.scheduler.noticed(fault) from fault.__cause__
-
-
 class GpuContext:
     """One ordered queue of GPU work, shared by any number of tasks."""
 
@@ -89,8 +71,8 @@ class GpuContext:
         lane = self._lane
         if lane.closed:
             raise lane.refusal()
-        stream = lane.queue.numba_stream()
         try:
+            stream = lane.queue.numba_stream()
             lane.expose()
         except DeviceFault as fault:
             lane.scheduler.fail(fault)
@@ -98,32 +80,25 @@ class GpuContext:
         return stream
 
     @enable_ki_protection
-    async def _call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
-        """Yield first, so that a cancelled call has done nothing."""
-        await checkpoint()
-        lane = self._lane
-        lane.check()
-        try:
-            return await call(lane, *args)
-        except BaseException as error:
-            await _leaving(lane, error)
-            raise
+    async def _call(
+        self, call: Callable[..., Awaitable[A]], *args: object, waits: bool = False
+    ) -> A:
+        """A cancelled call has done nothing. One that `waits` will yield there, so need not here.
 
-    @enable_ki_protection
-    async def _waiting_call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
-        """For calls that are sure to yield later, in their wait."""
-        await checkpoint_if_cancelled()
+        The four calls of a small job spell this out instead, to save a coroutine.
+        """
+        await (checkpoint_if_cancelled() if waits else checkpoint())
         lane = self._lane
         lane.check()
         try:
             return await call(lane, *args)
         except BaseException as error:
-            await _leaving(lane, error)
+            await leaving(lane, error)
             raise
 
     async def synchronize(self) -> None:
         """Wait for everything queued on this context so far, by any task and any route."""
-        await self._waiting_call(Lane.checkpoint)
+        await self._call(lambda lane: lane.waits.checkpoint(), waits=True)
 
     async def empty(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
         """A new array on the device, holding whatever its memory held before."""
@@ -157,7 +132,7 @@ class GpuContext:
                     return array
             return await arrays.to_device(lane, data, out)
         except BaseException as error:
-            await _leaving(lane, error)
+            await leaving(lane, error)
             raise
 
     @enable_ki_protection
@@ -173,12 +148,12 @@ class GpuContext:
                 and out is None
                 and (staged := quick.to_host(lane, array))
             ):
-                await lane.checkpoint()
+                await lane.waits.checkpoint()
                 return staged[0].copy()
             return await arrays.to_host(lane, array, out)
         except BaseException as error:
             staged = None
-            await _leaving(lane, error)
+            await leaving(lane, error)
             raise
 
     async def prepare(self, kernel: object, *args: object) -> None:
@@ -199,7 +174,7 @@ class GpuContext:
             if not quick.launch(lane, arguments, grid, block, shared_bytes):
                 await launching.launch(lane, arguments, grid, block, shared_bytes)
         except BaseException as error:
-            await _leaving(lane, error)
+            await leaving(lane, error)
             raise
 
     @enable_ki_protection
@@ -218,19 +193,19 @@ class GpuContext:
                 await launching.launch(lane, arguments, grid, block, shared_bytes, wait=True)
                 return
             arguments = None
-            await lane.checkpoint()
+            await lane.waits.checkpoint()
             if ticket[2]:
                 quick.raise_refusal(ticket)
             for array, staged in ticket[1]:
                 array[...] = staged
         except BaseException as error:
             arguments = ticket = None
-            await _leaving(lane, error)
+            await leaving(lane, error)
             raise
 
     async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
         """Call `fn` in a thread, on this stream for PyTorch and CuPy, and wait for its work."""
-        return await self._waiting_call(guests.run_sync, fn, args)
+        return await self._call(guests.run_sync, fn, args, waits=True)
 
     async def capture(
         self, async_fn: Callable[[GpuContext, *Args], Awaitable[object]], *args: *Args
@@ -327,7 +302,7 @@ class GpuContext:
 
         Leaving the block waits for that work, unless it is cancelled and `abandon_on_cancel`.
         """
-        return _Fork(self, abandon_on_cancel)
+        return Fork(self, abandon_on_cancel)
 
     @enable_ki_protection
     def statistics(self) -> GpuStatistics:
@@ -362,39 +337,3 @@ class _Recorder(GpuContext):
 
     def fork(self, *, abandon_on_cancel: bool = False) -> NoReturn:
         _graph.refuse("a fork, which waits when it ends,")
-
-
-class _Fork:
-    __slots__ = ("_abandon", "_lane", "_parent")
-
-    def __init__(self, parent: GpuContext, abandon: bool) -> None:
-        self._parent, self._abandon = parent, abandon
-
-    def __enter__(self) -> NoReturn:
-        raise TypeError("use `async with gpu.fork()`, not `with`")
-
-    def __exit__(self, *error: object) -> None:
-        """Python looks for this before it calls `__enter__`."""
-
-    @enable_ki_protection
-    async def __aenter__(self) -> GpuContext:
-        if hasattr(self, "_lane"):
-            raise RuntimeError("a fork is entered only once: call gpu.fork() again")
-        self._lane = await self._parent._call(self._parent._lane.scheduler.open_lane)
-        return GpuContext(self._lane)
-
-    @enable_ki_protection
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        lane = self._lane
-        try:
-            lane.close()
-        except DeviceFault as fault:
-            lane.scheduler.fail(fault)
-        if not lane.finished.is_set():
-            await wait_at_exit(lane.finished.wait, error, abandon=self._abandon)
-        if error is None:
-            await checkpoint()
-            if lane.stranded:
-                raise lane.refusal()

@@ -87,9 +87,6 @@ class RecordingLane(Lane):
     def follow(self, leader: Lane) -> NoReturn:
         refuse("a fork")
 
-    def checkpoint(self) -> NoReturn:
-        refuse("a wait")
-
 
 async def build(lane: Lane, recording: RecordingLane) -> Graph:
     # Any other producer's stream may be gone by the time of a replay, so it is waited for now.
@@ -97,7 +94,7 @@ async def build(lane: Lane, recording: RecordingLane) -> Graph:
         await lane.admission.admit()
         for stream in streams:
             lane.follow_stream(stream)
-        await lane.reach(lane.mark())
+        await lane.waits.reach(lane.mark())
     lane.check()
     job = lane.scheduler.jobs.start(partial(lane.host.device.build_graph, recording.steps))
     return Graph(recording, await job.result())

@@ -13,6 +13,7 @@ from trio_gpu._runtime.coalescer import Coalescer
 from trio_gpu._runtime.lane import Lane
 from trio_gpu._runtime.pool import Block, Pool
 from trio_gpu._runtime.scheduler import Scheduler
+from trio_gpu._runtime.waits import Waits
 
 SABOTAGES = []
 
@@ -33,12 +34,12 @@ def wrap(patch, owner, name, wrapper):
 
 @noticed_as("returned before|wrong values")
 def waiter_joins_a_sync_already_begun(patch):
-    def checkpoint(original, lane):
-        if lane._sync is None:
-            return original(lane)
-        return lane.reach(lane._sync)
+    def checkpoint(original, waits):
+        if waits._sync is None:
+            return original(waits)
+        return waits.reach(waits._sync)
 
-    wrap(patch, Lane, "checkpoint", checkpoint)
+    wrap(patch, Waits, "checkpoint", checkpoint)
 
 
 @noticed_as("returned before|wrong values")
@@ -55,7 +56,7 @@ def marker_stays_where_the_first_waiter_put_it(patch):
 @noticed_as("did not share")
 def one_quiet_tick(patch):
     patch.setattr(coalescer, "QUIET_TICKS", 1)
-    patch.setattr("trio_gpu._runtime.lane.QUIET_TICKS", 1)
+    patch.setattr("trio_gpu._runtime.waits.QUIET_TICKS", 1)
 
 
 @noticed_as("starved")
@@ -73,7 +74,7 @@ def fork_is_left_without_waiting(patch):
     async def leave(fork, kind, error, traceback):
         fork._lane.close()
 
-    patch.setattr("trio_gpu._context._Fork.__aexit__", leave)
+    patch.setattr("trio_gpu._fork.Fork.__aexit__", leave)
 
 
 @noticed_as("handed out again|wrong values")
@@ -128,15 +129,15 @@ def span_is_never_returned(patch):
 def cancelled_wait_leaks_its_work(patch):
     leaked = []
 
-    async def checkpoint(original, lane):
-        used = set(lane.keep)
+    async def checkpoint(original, waits):
+        used = set(waits._lane.keep)
         try:
-            await original(lane)
+            await original(waits)
         except BaseException:
             leaked.append(used)
             raise
 
-    wrap(patch, Lane, "checkpoint", checkpoint)
+    wrap(patch, Waits, "checkpoint", checkpoint)
 
 
 @noticed_as("limit was exceeded")

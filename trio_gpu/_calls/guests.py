@@ -51,7 +51,7 @@ async def run_sync(lane: Lane, fn: Callable[..., T], args: Sequence[object]) -> 
     if lane.queue.handle is None:
         # With no streams, `fn` does its work at once, so ours must be over.
         if lane.load:
-            await lane.reach(lane.mark())
+            await lane.waits.reach(lane.mark())
             lane.check()
     else:
         lane.expose()
@@ -72,7 +72,7 @@ async def run_sync(lane: Lane, fn: Callable[..., T], args: Sequence[object]) -> 
             lane.scheduler.attend(lane)
     lane.check()
     lane.keep.add(foreign.Keepsake(result))
-    await lane.checkpoint()
+    await lane.waits.checkpoint()
     return result
 
 

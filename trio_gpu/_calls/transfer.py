@@ -17,7 +17,8 @@ import trio
 
 from .._arrays.layout import raw_dtype
 from .._arrays.on_host import HostArray, pinned_block
-from .._runtime.lane import Fence, Lane
+from .._runtime.fence import Fence
+from .._runtime.lane import Lane
 from .._runtime.pool import ALIGNMENT, Block
 from .._scopes import plain_nursery
 
@@ -129,7 +130,7 @@ async def download(lane: Lane, downloads: Sequence[Download]) -> None:
             await lane.admission.admit()
             lane.queue.download(staging.address + offset, address, target.nbytes)
             lane.add(1, (owner, staging))
-        await lane.checkpoint()
+        await lane.waits.checkpoint()
         for offset, _, _, target in staged:
             await _copy(lane, _get, staging, offset, target)
         del staging  # the large ones need staging too
@@ -137,7 +138,7 @@ async def download(lane: Lane, downloads: Sequence[Download]) -> None:
         lane.scheduler.checkpoints += 1  # its pieces do the waiting
     else:
         lane.check()
-        await lane.checkpoint()
+        await lane.waits.checkpoint()
     for owner, address, target in large:
         await _in_slots(lane, _download_pieces, owner, address, target)
 
@@ -180,7 +181,7 @@ async def _upload_pieces(slot: _Slot) -> None:
     sent: Fence | None = None
     for offset, piece in pieces:
         if sent is not None:
-            await lane.reach(sent)
+            await lane.waits.reach(sent)
         await jobs.in_thread(jobs.copiers, _put, staging, start, piece)
         await lane.admission.admit(reserver=True)
         lane.queue.upload(address + offset, staging.address + start, piece.nbytes)
@@ -196,5 +197,5 @@ async def _download_pieces(slot: _Slot) -> None:
         await lane.admission.admit(reserver=True)
         lane.queue.download(staging.address + start, address + offset, piece.nbytes)
         lane.add(1, (owner, staging))
-        await lane.reach(lane.mark())
+        await lane.waits.reach(lane.mark())
         await jobs.in_thread(jobs.copiers, _get, staging, start, piece)

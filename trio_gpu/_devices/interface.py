@@ -102,6 +102,9 @@ class Queue(ABC):
         """
         return False
 
+    def lend(self) -> None:  # noqa: B027
+        """Others will queue work on the stream itself, so buffer no more. Any thread may."""
+
     def send(self, wait: bool) -> bool:
         """Pass on what is collected, or begin to. Says whether there was any. Any thread may."""
         return False

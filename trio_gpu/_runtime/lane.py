@@ -1,4 +1,4 @@
-"""The runtime's side of one context: a queue, what its work still uses, and who waits for it.
+"""The runtime's side of one context: a queue, and what the work in it still uses.
 
 To queue work, a task first gets all the memory that it needs. Then, with no other `await`:
 
@@ -13,59 +13,31 @@ passed it. That reference is all that stops memory from being reused too early.
 
 from __future__ import annotations
 
-import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from threading import get_ident
-from time import perf_counter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-import outcome
 import trio
-from trio.lowlevel import Abort, Task, checkpoint, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Task
 
 from .._devices.interface import Queue
 from .admission import EASY, Admission
 from .batch import Batch
-from .coalescer import QUIET_TICKS, Coalescer
+from .coalescer import Coalescer
+from .fence import Fence, Hold
 from .pool import Block
+from .waits import CROWD, Waits
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
 
-_ROUNDS_ALONE = 8
-#: After a sync for so many tasks, their next calls are buffered, until rounds pass without any.
-_CROWD = 16
+#: A queue stops buffering after so many rounds without work.
 _IDLE_ROUNDS = 3
-
-
-class Hold(Protocol):
-    active: bool
 
 
 class Counters:
     launches = 0
-
-
-class Fence:
-    """A marker in the queue, with whatever is waiting for the work before it."""
-
-    __slots__ = ("after", "done", "holds", "keep", "marker", "places", "since", "waiters")
-
-    def __init__(self, lane: Lane) -> None:
-        self.marker = lane.queue.mark()
-        self.keep, self.after, self.places = lane.keep, lane.after, lane.unfenced + 1
-        self.holds = lane.holds
-        #: Not None while the background task is waiting for it, which is what makes it a sync.
-        self.waiters: dict[Task, None] | None = None
-        self.since = 0.0
-        self.done = False
-
-
-def _leave(waiters: dict[Task, None], task: Task, _: object) -> Abort:
-    del waiters[task]
-    return Abort.SUCCEEDED
 
 
 class Lane:
@@ -74,6 +46,7 @@ class Lane:
         self.host, self.gate = scheduler.host, scheduler.host.gate
         self._thread, self.counters = scheduler.thread, scheduler.counters
         self.coalescer: Coalescer[Task] = Coalescer()
+        self.waits = Waits(self)
         self.admission = Admission(self)
         #: Whether tasks may be parked in `admission`.
         self.crowded = False
@@ -101,14 +74,6 @@ class Lane:
         #: How much has been taken for trays and batches since the last sync.
         self.shared_bytes = 0
 
-        self._alone = False
-        self._awaited = 0
-        self._awaited_since = 0.0
-        #: How long the last sync took.
-        self._usual_wait = 0.0
-        self._candidate: Fence | None = None
-        self._sync: Fence | None = None
-
         self.holds: tuple[Hold, ...] = ()
         #: How many `run_sync` calls have the stream.
         self.guests = 0
@@ -116,7 +81,7 @@ class Lane:
         self._hand_work_fenced = False
         self.finished = trio.Event()
 
-    # Queueing and waiting.
+    # Queueing.
 
     def check(self) -> None:
         """Every call starts here, and comes back here after anything that it waited for."""
@@ -160,63 +125,6 @@ class Lane:
         if self.crowded or self.scheduler.short_of_memory:
             self.scheduler.attend(self)  # somebody may be waiting for what this work holds
 
-    def checkpoint(self) -> Awaitable[object]:
-        """Wait for all that is queued, sharing the sync with other tasks."""
-        scheduler = self.scheduler
-        scheduler.checkpoints += 1
-        if scheduler.tracer is not None:
-            return scheduler.tracer.wait(self.name, self._join())
-        if self.coalescer.waiters or self._alone or self._awaited or self.gate.closed:
-            return self._join()
-        return self._wait_alone()
-
-    def _join(self) -> Awaitable[object]:
-        task = current_task()
-        group = self.coalescer.join(task)
-        if self not in self.scheduler.attention:
-            self.scheduler.attend(self)
-        return wait_task_rescheduled(partial(_leave, group, task))
-
-    async def _wait_alone(self) -> None:
-        """Be the background task for a few rounds: that saves the two rounds of waking it and of
-        being woken, which are half of what a lone small job costs.
-        """
-        coalescer, holds = self.coalescer, self.holds
-        fence = self.mark()
-        coalescer.stirred, self._alone = False, True
-        try:
-            for rounds in range(1, _ROUNDS_ALONE):
-                await checkpoint()
-                if rounds <= QUIET_TICKS and (coalescer.stirred or coalescer.waiters):
-                    break
-                if rounds >= QUIET_TICKS:
-                    self.poll()
-                    if fence.done:
-                        self.scheduler.syncs += 1
-                        self.shared_bytes = 0
-                        return
-        finally:
-            self._alone = False
-        if self.stranded:
-            raise self.refusal()
-        if rounds <= QUIET_TICKS and self.holds == holds and not self.closed:
-            await self._join()
-        elif not fence.done:
-            self._sync = fence
-            await self._wait_at(fence)
-
-    async def reach(self, fence: Fence) -> None:
-        """Wait for one fence, at once and alone: for the pieces of a large copy."""
-        self.check()
-        if not fence.done:
-            await self._wait_at(fence)
-
-    def _wait_at(self, fence: Fence) -> Awaitable[object]:
-        task, waiters = current_task(), self._await(fence)
-        waiters[task] = None
-        self.scheduler.attend(self)
-        return wait_task_rescheduled(partial(_leave, waiters, task))
-
     def follow(self, leader: Lane) -> None:
         """Order later work after the leader's. If the gate is closed, that is deferred."""
         if leader.load or leader in self.host.exposed:
@@ -236,6 +144,7 @@ class Lane:
     def expose(self) -> None:
         """Work that we know nothing of may be queued from now on."""
         self.host.exposed.add(self)
+        self.queue.lend()
         self.publish()
 
     def publish(self) -> None:
@@ -258,8 +167,8 @@ class Lane:
         self.deferred = False
         if self.batch is not None:
             batch, self.batch = self.batch, None
-            if len(batch.launches) >= _CROWD:
-                self._expect_crowd()
+            if len(batch.launches) >= CROWD:
+                self.expect_crowd()
             batch.send(self.queue)
         while self._leaders:
             leader = self._leaders.pop()
@@ -270,7 +179,7 @@ class Lane:
                 self.queue.follow(leader.fences[-1].marker)
                 self.after.append(leader.poll)  # if one of its kernels raised, so do our waits
 
-    def _expect_crowd(self) -> None:
+    def expect_crowd(self) -> None:
         if self.queue.start_buffering():
             self._buffered_rounds = _IDLE_ROUNDS
             self.scheduler.attend(self)
@@ -312,14 +221,6 @@ class Lane:
         if blocks and not self.queue.idle():
             self.limbo.extend(blocks)
 
-    def _await(self, fence: Fence, *, counted: bool = True) -> dict[Task, None]:
-        if fence.waiters is None:
-            fence.waiters = {}
-            fence.since = self._awaited_since = perf_counter()
-            self._awaited += 1
-            self.scheduler.syncs += counted
-        return fence.waiters
-
     def poll(self) -> None:
         fences, queue, scheduler = self.fences, self.queue, self.scheduler
         while fences and not self.stranded and queue.passed(fences[0].marker):
@@ -336,23 +237,10 @@ class Lane:
             fence.done = True
             fence.keep.clear()
             if fence.waiters is not None:
-                self._release(fence, fence.waiters)
+                self.waits.release(fence, fence.waiters)
             scheduler.retired(self)
-            if self._awaited or self.closed or self.crowded or self.coalescer.waiters:
+            if self.waits.in_flight or self.closed or self.crowded or self.coalescer.waiters:
                 scheduler.attend(self)
-
-    def _release(self, fence: Fence, waiters: dict[Task, None]) -> None:
-        fence.waiters = None
-        self._awaited -= 1
-        for task in waiters:
-            reschedule(task)
-        if len(waiters) >= _CROWD and not self.closed:
-            self._expect_crowd()
-        if fence is self._sync:
-            self._sync, self.shared_bytes = None, 0
-            self._usual_wait = perf_counter() - fence.since
-        if self.scheduler.tracer is not None:
-            self.scheduler.tracer.sync(self.name, fence.since, len(waiters))
 
     def reap(self, least: int = 0) -> None:
         """Let go of finished work without waiting, and make it possible to do so again."""
@@ -365,32 +253,19 @@ class Lane:
         """Somebody needs what this lane's work holds. Says whether there is any such work."""
         if not (self.load or self.limbo or self.keep):
             return bool(self.coalescer.waiters)
-        if not self._awaited and not self.gate.closed:
-            self._await(self.fences[0] if self.fences else self.mark())
+        if not self.waits.in_flight and not self.gate.closed:
+            self.waits.sync_at(self.fences[0] if self.fences else self.mark())
             self.scheduler.attend(self)
         return True
-
-    def _place_candidate(self) -> None:
-        self._candidate = self.mark()
-        self.coalescer.unmarked = False
-
-    def begin_sync(self) -> None:
-        if self.coalescer.unmarked:
-            self._place_candidate()
-        fence, self._candidate = self._candidate, None
-        assert fence is not None
-        self._await(fence)
-        fence.waiters = waiters = self.coalescer.begin_sync()
-        self._sync = fence
-        if fence.done:
-            self._release(fence, waiters)
-            self.scheduler.nudge()
 
     # The background task's side.
 
     def step(self) -> bool:
         """One round's work. Says whether it needs the next round too."""
-        if self._awaited:
+        if self.closed and self.finished.is_set():
+            return False
+        waits = self.waits
+        if waits.in_flight:
             self.poll()
         again = False
         if self.gate.closed:
@@ -398,15 +273,8 @@ class Lane:
         else:
             if self.deferred:
                 self.flush()
-            coalescer = self.coalescer
-            if coalescer.waiters:
-                again = not coalescer.tick()
-                if self._sync is None:
-                    if not again:
-                        self.begin_sync()
-                        self.poll()
-                    elif coalescer.unmarked:
-                        self._place_candidate()
+            if self.coalescer.waiters:
+                again = waits.gather()
             elif self.scheduler.short_of_memory and not self.hurry():
                 self.scheduler.nudge()  # the allocator may have counted on waiters who have left
             if self._buffered_rounds:
@@ -415,27 +283,9 @@ class Lane:
                 again |= self.admission.step()
             if self.closed:
                 self._wind_down()
-        if self._awaited:
-            again |= self._poll_or_watch()
+        if waits.in_flight:
+            again |= waits.poll_or_watch()
         return again
-
-    def _poll_or_watch(self) -> bool:
-        """Poll at first, and again around when the last wait ended: work tends to repeat."""
-        # A loop that polls takes the GIL back before a worker thread has woken up to get it.
-        since, window = (
-            self._awaited_since,
-            0 if self.scheduler.jobs.running else self.scheduler.poll_time,
-        )
-        now, due = perf_counter(), since + self._usual_wait - window / 2
-        if now < since + window or due <= now < due + window:
-            return True
-        alarm = due if now < due and window else math.inf
-        self.scheduler.watcher.watch(self, self.queue, self.fences[0].marker, since, alarm)
-        return False
-
-    def waiting(self) -> int:
-        at_fences = sum(len(fence.waiters or ()) for fence in self.fences.copy())
-        return at_fences + self._alone + len(self.coalescer.waiters) + self.admission.waiting()
 
     def running(self) -> bool:
         """Whether it has work that will end by itself, and that nobody has yet seen end."""
@@ -466,9 +316,9 @@ class Lane:
         ours = bool(self.unfenced)
         if ours or (self in self.host.exposed and not self._hand_work_fenced):
             self._hand_work_fenced = True
-            self._await(self.mark(), counted=ours)
+            self.waits.sync_at(self.mark(), counted=ours)
         elif self.fences:
-            self._await(self.fences[-1])
+            self.waits.sync_at(self.fences[-1])
         else:
             self.scheduler.lanes.discard(self)
             self.let_go()
@@ -479,16 +329,13 @@ class Lane:
         """The executor is broken or abandoned: nobody will look after this lane any more."""
         self.closed = self.stranded = True
         self.deferred, self.batch, self.tray = False, None, None
-        for waiters in (self.coalescer.waiters, *(fence.waiters or {} for fence in self.fences)):
-            while waiters:
-                reschedule(waiters.popitem()[0], outcome.Error(self.refusal()))
+        self.waits.refuse_all()
         self.admission.wake_all()
         self.finished.set()
 
     def let_go(self) -> None:
         """Once the queue is idle for good. Any thread may call this."""
         self.host.lanes.discard(self)
-        self._buffered_rounds = 0
         self.host.exposed.discard(self)
         for fence in self.fences:
             fence.keep.clear()

@@ -202,7 +202,8 @@ class Scheduler:
 
     def waiting(self) -> int:
         lines = sum(len(allocator.line) for allocator in (self.memory, self.staging, self.pinned))
-        return lines + len(self._for_room) + sum(lane.waiting() for lane in self.lanes.copy())
+        on_lanes = sum(lane.waits.count() + lane.admission.waiting() for lane in self.lanes.copy())
+        return lines + len(self._for_room) + on_lanes
 
     def running(self) -> bool:
         """Whether something will happen without any task's doing."""

@@ -40,7 +40,7 @@ def _latch(lane: Lane) -> _Hold:
         time.sleep(1e-3)
     # What was queued or waited for before the hold is not to be held.
     if lane.coalescer.waiters:
-        lane.begin_sync()
+        lane.waits.begin_sync()
         lane.scheduler.attend(lane)
     if lane.unfenced:
         lane.mark()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .device import CudaDevice
 
 #: Fewer records than this are queued in little more time than it takes to wake the thread.
-_WORTH_A_THREAD = 64
+_WORTH_A_THREAD = 32
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
 
@@ -189,15 +189,18 @@ class CudaQueue(Queue):
         return self._outbox.empty() and cu.cuStreamQuery(self._raw)[0] != NOT_READY
 
     def follow_stream(self, stream: int) -> None:
-        if cu.cuStreamQuery(stream)[0]:  # usually it is idle, and asking is cheaper than ordering
+        if cu.cuStreamQuery(stream)[0]:  # usually it is idle, and our buffer need not be sent
             self._context.order(stream, self._stream())
 
     def lead_stream(self, stream: int | None) -> None:
         self._context.order(self._stream(), stream)
 
-    def numba_stream(self) -> Any:
-        self._lent = True  # work queued by hand would overtake what is buffered
+    def lend(self) -> None:
+        self._lent = True
         self._stream()
+
+    def numba_stream(self) -> Any:
+        self.lend()
         if self._numba_stream is None:
             self._numba_stream = cuda.external_stream(self.handle)
         return self._numba_stream

@@ -1,0 +1,141 @@
+"""Rewrite the tables and plots of docs/performance.md from docs/figures.json."""
+
+import json
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+from .harness import figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+HOMES = ("on the device", "pinned", "ordinary")
+UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+#: Each call that is measured over sizes and homes, and OpenSSL's name for the same work.
+SWEEPS = {
+    "AES-128-CTR": "AES-128-CTR",
+    "AES-128-GCM encrypt": "AES-128-GCM",
+    "merkle_root": "SHA-256",
+}
+NUMBA_GAP = "heartbeat gap, plain numba: "
+
+
+def markdown(header, lines):
+    rule = ["---"] * len(header)
+    return "\n".join("| " + " | ".join(line) + " |" for line in (header, rule, *lines))
+
+
+def target(row):
+    if row["at_least"] is not None:
+        return f"at least {figure(row['at_least'])}" + ": **missed**" * (
+            row["value"] < row["at_least"]
+        )
+    if row["at_most"] is not None:
+        return f"at most {figure(row['at_most'])}" + ": **missed**" * (
+            row["value"] > row["at_most"]
+        )
+    return ""
+
+
+def table(rows):
+    lines = [
+        (row["name"], f"{figure(row['value'])} {row['unit']}", target(row), row["note"])
+        for row in rows
+    ]
+    if not any(line[3] for line in lines):
+        return markdown(("", "Measured", "Target"), [line[:3] for line in lines])
+    return markdown(("", "Measured", "Target", "Note"), lines)
+
+
+def sweep(rows, call):
+    """{size in bytes: (its label, {home: row})}"""
+    sizes = {}
+    for row in rows:
+        if match := re.fullmatch(rf"{call}, ((\d+) (.iB)), ({'|'.join(HOMES)})", row["name"]):
+            sizes.setdefault(int(match[2]) * UNITS[match[3]], (match[1], {}))[1][match[4]] = row
+    return dict(sorted(sizes.items()))
+
+
+def tables(rows):
+    """Each figure goes into one of them."""
+    result, rest = {}, list(rows)
+    by_name = {row["name"]: row for row in rows}
+    for call in SWEEPS:
+        lines = []
+        for label, homes in sweep(rows, call).values():
+            cells = [homes.get(home) for home in HOMES]
+            rest = [row for row in rest if row not in cells]
+            lines.append((label, *map(sweep_cell, cells)))
+        result[call] = markdown((f"{call}, GB/s", *map(str.capitalize, HOMES)), lines)
+    gaps = []
+    for theirs in [row for row in rows if row["name"].startswith(NUMBA_GAP)]:
+        case = theirs["name"].removeprefix(NUMBA_GAP)
+        ours = by_name[f"heartbeat gap: {case}"]
+        rest = [row for row in rest if row not in (ours, theirs)]
+        gaps.append((case, figure(ours["value"]), target(ours), figure(theirs["value"])))
+    result["heartbeat"] = markdown(("Longest gap, ms", "trio_gpu", "Target", "Plain numba"), gaps)
+    for group in {row["group"] for row in rest}:
+        result[group] = table([row for row in rest if row["group"] == group])
+    return result
+
+
+def sweep_cell(row):
+    if row is None:
+        return ""
+    remarks = "; ".join(filter(None, (target(row), row["note"])))
+    return figure(row["value"]) + (f" ({remarks})" if remarks else "")
+
+
+def plot_small_jobs(rows):
+    rates = sorted((row["value"], row["name"]) for row in rows if row["unit"] == "jobs/s")
+    picture, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
+    colours = ["C0" if name.startswith(("run", "three")) else "0.65" for _, name in rates]
+    bars = axes.barh([name for _, name in rates], [rate for rate, _ in rates], color=colours)
+    axes.bar_label(bars, [figure(rate) for rate, _ in rates], padding=3)
+    axes.set(xlabel="small jobs a second", xlim=(0, 1.12 * rates[-1][0]))
+    return picture
+
+
+def plot_sweeps(rows):
+    by_name = {row["name"]: row["value"] for row in rows}
+    picture, panels = plt.subplots(1, 3, figsize=(10, 3.8), sharey=True, layout="constrained")
+    for axes, (call, peer) in zip(panels, SWEEPS.items(), strict=True):
+        sizes = sweep(rows, call)
+        for home in HOMES:
+            points = [
+                (size, homes[home]["value"]) for size, (_, homes) in sizes.items() if home in homes
+            ]
+            axes.loglog(*zip(*points, strict=True), "o-", label=home)
+        for cores, style in (("one core", ":"), ("all cores", "--")):
+            rate = by_name[f"OpenSSL {peer}, {cores}"]
+            axes.axhline(rate, color="0.3", linestyle=style, label=f"OpenSSL, {cores}")
+        axes.set_xticks(list(UNITS.values())[1:], [f"1 {unit}" for unit in list(UNITS)[1:]])
+        axes.minorticks_off()
+        axes.set_title(call)
+    panels[0].set_ylabel("GB/s")
+    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    return picture
+
+
+def rewritten(page, rows):
+    made = tables(rows)
+    pattern = r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda m: f"{m[1]}{made[m[2]]}\n{m[3]}", page, flags=re.DOTALL)
+
+
+def main():
+    rows = [
+        row for row in json.loads((DOCS / "figures.json").read_text())["rows"] if "value" in row
+    ]
+    page = DOCS / "performance.md"
+    page.write_text(rewritten(page.read_text(), rows))
+    plt.rcParams.update({"svg.hashsalt": "0", "svg.fonttype": "none"})
+    plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+    for name, plot in (("small-jobs", plot_small_jobs), ("crypto", plot_sweeps)):
+        plot(rows).savefig(
+            DOCS / "images" / f"{name}.svg", metadata={"Date": None, "Creator": None}
+        )
+
+
+if __name__ == "__main__":
+    main()
