@@ -29,6 +29,7 @@ def test_with_no_gpu_auto_is_the_cpu_with_one_warning():
     done = python(OPEN, CUDA_VISIBLE_DEVICES="")
     assert done.stdout.split() == ["cpu", "cpu"]
     assert done.stderr.count("RuntimeWarning: no NVIDIA GPU") == 1
+    assert done.stderr.startswith("<string>:5")  # the user's line, not ours
 
 
 def test_the_simulator_is_named_as_the_cause():

@@ -83,7 +83,7 @@ class GpuContext:
     async def _call(
         self, call: Callable[..., Awaitable[A]], *args: object, waits: bool = False
     ) -> A:
-        """A cancelled call has done nothing. One that `waits` will yield there, so need not here.
+        """A cancelled call has done nothing. One that `waits` yields there, so need not here.
 
         The four calls of a small job spell this out instead, to save a coroutine.
         """

@@ -98,7 +98,7 @@ async def open_host(choice: discovery.Choice, *, abandon: bool) -> Host:
             "no NVIDIA GPU was found, so kernels will run on the CPU device. To choose it without "
             "this warning, pass device='cpu' or set TRIO_GPU_DEVICE=cpu.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return host
 
