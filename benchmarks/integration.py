@@ -100,7 +100,7 @@ async def batching(gpu, report, torch):
 
 
 async def foreign_launch(gpu, report, name, array):
-    stream, count, repeats = cuda.stream(), 200, 9
+    stream, count, repeats, turns = cuda.stream(), 200, 3, 7
 
     async def ours():
         for _ in range(count):
@@ -112,8 +112,9 @@ async def foreign_launch(gpu, report, name, array):
             increment[4, 256, stream](array)
         stream.synchronize()
 
-    times = [await seconds(way, repeats) / count * 1e6 for way in (ours, with_numba)]
-    check((await gpu.to_host(array) == 2 * count * (repeats + 1)).all(), name)
+    samples = [[await seconds(way, repeats) for way in (ours, with_numba)] for _ in range(turns)]
+    times = np.median(samples, axis=0) / count * 1e6
+    check((await gpu.to_host(array) == 2 * count * turns * (repeats + 1)).all(), name)
     report.add(f"launch with a {name} argument", times[0], "us")
     report.add(f"launch with a {name} argument, numba", times[1], "us")
     report.add(f"launch with a {name} argument, numba / ours", times[1] / times[0], "x", 2)

@@ -65,6 +65,7 @@ async def test_strided_tensors_are_packed(gpu, torch):
         assert np.array_equal(await gpu.to_host(view), view.cpu().numpy())
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
 async def test_awkward_tensors_work_or_name_the_cure(gpu, torch):
     where = gpu.device.kind
     weights = torch.ones(3, device=where, requires_grad=True)
@@ -74,6 +75,8 @@ async def test_awkward_tensors_work_or_name_the_cure(gpu, torch):
         (torch.ones(3, device=where, dtype=torch.bfloat16), r"float\(\).*int16"),
         (torch.ones(3, device=where, dtype=torch.complex64).conj(), "resolve_conj"),
         (torch.eye(2, device=where).to_sparse(), "to_dense"),
+        (torch.eye(2).to_sparse_csr().to(where), "to_dense"),
+        (torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device=where), "to_dense"),
     ]:
         with pytest.raises(TypeError, match=cure):
             await gpu.launch(add, tensor, 1, grid=1, block=1)

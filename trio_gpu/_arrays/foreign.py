@@ -17,9 +17,16 @@ from .layout import c_strides, check_dtype
 if TYPE_CHECKING:
     from .._runtime.host import Host
 
+_NOT_DENSE = (
+    "only plain dense tensors can be used: convert it with `.to_dense()` or `.dequantize()`"
+)
+
 
 class Geometry:
     """Like `Layout`, for any strides, and for dtypes that NumPy lacks (`dtype` is then None)."""
+
+    #: Set for PyTorch's tensors, which may then be conjugated lazily.
+    complex = False
 
     def __init__(
         self,
@@ -166,12 +173,12 @@ def borrow(host: Host, value: Any, stream: int | None) -> Foreign:
 
 def from_tensor(tensor: Any) -> Foreign:
     """PyTorch's array interface names no stream, and its DLPack costs more than a launch."""
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError("only plain dense tensors can be used: convert it with `.to_dense()`")
-    if tensor.is_conj() or tensor.is_neg():
+    try:
+        geometry = _tensor_geometry(tensor.shape, tensor.stride(), tensor.dtype, tensor.layout)
+    except (RuntimeError, TypeError):  # nested and compressed tensors have no plain strides
+        raise TypeError(_NOT_DENSE) from None
+    if tensor.is_neg() or (geometry.complex and tensor.is_conj()):
         raise TypeError("this tensor is a lazy view: pass `t.resolve_conj().resolve_neg()`")
-    geometry = _tensor_geometry(tensor.shape, tensor.stride(), tensor.dtype)
     # The storage, since `t.data = ...` or `t.set_()` would take it from under the tensor.
     return Foreign(tensor.untyped_storage(), tensor.data_ptr(), geometry, tensor_stream(tensor))
 
@@ -184,11 +191,16 @@ def tensor_stream(tensor: Any) -> int | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_geometry(shape: Any, steps: tuple[int, ...], torch_dtype: Any) -> Geometry:
+def _tensor_geometry(shape: Any, steps: tuple[int, ...], torch_dtype: Any, layout: Any) -> Geometry:
     name = str(torch_dtype).removeprefix("torch.")
+    if str(layout) != "torch.strided" or name.startswith("q"):
+        raise TypeError(_NOT_DENSE)
     dtype = np.dtype(name) if isinstance(getattr(np, name, None), type) else None
     itemsize = torch_dtype.itemsize
-    return Geometry(tuple(shape), tuple(step * itemsize for step in steps), dtype, itemsize, False)
+    strides = tuple(step * itemsize for step in steps)
+    geometry = Geometry(tuple(shape), strides, dtype, itemsize, False)
+    geometry.complex = torch_dtype.is_complex
+    return geometry
 
 
 def _from_dlpack(value: Any, stream: int | None) -> Foreign:

@@ -35,7 +35,7 @@ Arguments = tuple[KernelKey, list[Any], list[object], list[HostArgument], "Extra
 
 
 def flatten(lane: Lane, kernel: Any, args: Iterable[Any], allow_host: bool) -> Arguments:
-    """The commonest kinds of argument are handled here, and the rest by `Extras`."""
+    """For a lane that is ready. The commonest kinds are handled here, and the rest by `Extras`."""
     if not callable(kernel):
         signatures.check_kernel(kernel)  # it may not even be hashable
     key = [kernel]
@@ -44,7 +44,7 @@ def flatten(lane: Lane, kernel: Any, args: Iterable[Any], allow_host: bool) -> A
     hosts: list[HostArgument] = []
     extras = None
     for value in args:
-        cls = type(value)
+        cls: Any = type(value)
         if cls is DeviceArray and value._host is lane.host:
             layout = value._layout
             key.append(layout.kind)
@@ -60,6 +60,8 @@ def flatten(lane: Lane, kernel: Any, args: Iterable[Any], allow_host: bool) -> A
         elif cls in _PLAIN or (cls is int and -_INT64 <= value < _INT64):
             key.append(cls)
             words.append(value)
+        elif foreign.library_of(cls) and foreign.lives_on(lane.host, value):
+            key.append(_borrow(lane, value, words, used))
         else:
             extras = extras or Extras(lane, kernel, words, used, hosts)
             key.append(extras.add(value, allow_host))
@@ -69,7 +71,7 @@ def flatten(lane: Lane, kernel: Any, args: Iterable[Any], allow_host: bool) -> A
 class Extras:
     """Flattens the rarer arguments into the same lists, and notes what more they need."""
 
-    __slots__ = ("_kernel", "_lane", "afterwards", "hosts", "streams", "used", "words")
+    __slots__ = ("_kernel", "_lane", "afterwards", "hosts", "used", "words")
 
     def __init__(
         self,
@@ -81,9 +83,7 @@ class Extras:
     ) -> None:
         self._lane, self._kernel = lane, kernel
         self.words, self.used, self.hosts = words, used, hosts
-        #: Other libraries' streams that the launch must follow.
-        self.streams: set[int] = set()
-        #: What the kernel's extensions want called after it.
+        #: What the kernel's extensions want called after the launch.
         self.afterwards: list[Callable[[], object]] = []
 
     def add(self, value: Any, allow_host: bool) -> Any:
@@ -99,8 +99,6 @@ class Extras:
         if cls in _PLAIN or (cls is int and -_INT64 <= value < _INT64):
             self.words.append(value)
             return cls
-        if foreign.library_of(cls) and foreign.lives_on(self._lane.host, value):
-            return self._add_foreign(value)
         signatures.check_kernel(self._kernel)
         if self._kernel.targetoptions.get("extensions"):
             lane = self._lane
@@ -121,7 +119,7 @@ class Extras:
                 kinds = tuple([self.add(item, allow_host) for item in value])
             return TupleKind(type(value), kinds)
         if foreign.lives_on(self._lane.host, value):
-            return self._add_foreign(value)
+            return _borrow(self._lane, value, self.words, self.used)
         if isinstance(value, enum.Enum):
             self.add(value.value, allow_host)
             return type(value)
@@ -170,21 +168,21 @@ class Extras:
         self.words += (*layout.head, 0, *tail)
         return kind
 
-    def _add_foreign(self, value: Any) -> Hashable:
-        lane = self._lane
-        borrowed = foreign.borrow(lane.host, value, lane.queue.handle)
-        dtype, geometry = borrowed.dtype(), borrowed.geometry
-        self.used.append(borrowed)
-        if borrowed.stream is not None:
-            self.streams.add(borrowed.stream)
-        if dtype.names and signatures.is_device_record(value):
-            self.words.append(borrowed.address)
-            return RecordKind(dtype)
-        words = self.words
-        words += geometry.head
+
+def _borrow(lane: Lane, value: Any, words: list[Any], used: list[object]) -> Hashable:
+    """Flatten another library's array, and order the lane after its producer."""
+    borrowed = foreign.borrow(lane.host, value, lane.queue.handle)
+    dtype, geometry = borrowed.dtype(), borrowed.geometry
+    used.append(borrowed)
+    if borrowed.stream is not None:
+        lane.follow_stream(borrowed.stream)
+    if dtype.names and signatures.is_device_record(value):
         words.append(borrowed.address)
-        words += geometry.tail
-        return geometry.kind
+        return RecordKind(dtype)
+    words += geometry.head
+    words.append(borrowed.address)
+    words += geometry.tail
+    return geometry.kind
 
 
 def wrong_device(lane: Lane, array: DeviceArray) -> ValueError:

@@ -29,7 +29,7 @@ async def load(lane: Lane, key: KernelKey) -> Kernel:
 
 
 async def prepare(lane: Lane, kernel: Any, args: Sequence[Any]) -> None:
-    await lane.scheduler.wait_at_gate(lane)
+    await lane.admission.admit()
     await load(lane, flatten(lane, kernel, args, True)[0])
 
 
@@ -69,7 +69,7 @@ async def launch(
 
 
 async def launch_together(lane: Lane, calls: Sequence[Call]) -> None:
-    """All are queued, or none. For our own kernels, which take no records and raise nothing."""
+    """All are queued, or none. For our own kernels: they take our arrays, and raise nothing."""
     launches = []
     for call in calls:
         arguments = flatten(lane, call.kernel, call.args, False)
@@ -84,10 +84,7 @@ async def launch_together(lane: Lane, calls: Sequence[Call]) -> None:
 def _queue(
     lane: Lane, kernel: Kernel, shape: Shape, arguments: Arguments, report: Block | None = None
 ) -> None:
-    _, words, used, _, extras = arguments
-    if extras is not None:
-        for stream in extras.streams:
-            lane.follow_stream(stream)
+    _, words, used, _, _ = arguments
     used.append(kernel)  # so that a fault can name it
     if report is None:
         lane.queue.launch(kernel, shape, kernel.pack(*words))

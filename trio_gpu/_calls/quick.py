@@ -84,9 +84,6 @@ def launch(lane: Lane, arguments: Arguments, grid: Any, block: Any, shared_bytes
         return False
     shape = launch_shape(kernel, grid, block, shared_bytes)
     if shape is not None:
-        if extras:
-            for stream in extras.streams:
-                lane.follow_stream(stream)
         lane.queue.launch(kernel, shape, kernel.pack(*words))
         used.append(kernel)
         lane.add(1, used)
@@ -113,7 +110,7 @@ def run(
     """
     key, words, used, hosts, extras = arguments
     kernel = lane.host.loaded.get(key)
-    if kernel is None or kernel.report_size or (extras and (extras.afterwards or extras.streams)):
+    if kernel is None or kernel.report_size or (extras and extras.afterwards):
         return None
     shape = launch_shape(kernel, grid, block, shared_bytes)
     size = 0
@@ -154,7 +151,7 @@ def run(
     lane.add(1, used)
     lane.counters.launches += 1
     if not batch.room or turn + 1 == MOST_LAUNCHES:
-        lane.flush()
+        _send_batch(lane)
     return batch, results, batch.errors, turn
 
 
@@ -182,9 +179,15 @@ def _lay_out(
     return results
 
 
+def _send_batch(lane: Lane) -> None:
+    """The device can start on it while the next is filled."""
+    lane.flush()
+    lane.queue.send(False)
+
+
 def _open_batch(lane: Lane, size: int) -> Batch | None:
     if lane.deferred:
-        lane.flush()
+        _send_batch(lane)
     size, allocator = _share(lane, size), lane.scheduler.memory
     memory = allocator.take_now(size, allocator.account)
     if memory is None or (staging := lane.admission.stage_now(size)) is None:

@@ -89,6 +89,10 @@ class Queue(ABC):
     def launch(self, kernel: Kernel, shape: Shape, parameters: bytes) -> None:
         """Raises ValueError, with nothing queued, if the device refuses the launch."""
 
+    def launch_at_once(self, launches: Sequence[tuple[Kernel, Shape, bytes]]) -> bool:
+        """A cheaper way to queue many launches, where none can be refused. Says whether it did."""
+        return False
+
     def launch_reporting(
         self, kernel: Kernel, shape: Shape, parameters: bytes, report: int
     ) -> None:
@@ -158,8 +162,11 @@ class Queue(ABC):
     def idle(self) -> bool:
         """Whether nothing is running or will run, be it done or lost in a fault. Never raises."""
 
-    def follow_stream(self, stream: int) -> None:
-        """Hold later work back until another library's stream has done what it has now."""
+    def follow_stream(self, stream: int) -> bool:
+        """Hold later work back until another library's stream has done what it has now.
+
+        Says whether that took a place: it does not if the stream is idle.
+        """
         raise NotImplementedError
 
     @abstractmethod

@@ -6,7 +6,7 @@ from .._devices.interface import Kernel, Queue, Shape
 from .pool import Block
 
 MOST_BYTES = 256 << 10
-MOST_LAUNCHES = 62
+MOST_LAUNCHES = 64
 
 
 class Batch:
@@ -24,13 +24,14 @@ class Batch:
         self.errors: dict[int, ValueError] = {}
 
     def send(self, queue: Queue) -> None:
-        host, launch = self.staging.address, queue.launch
+        host = self.staging.address
         queue.upload(self.address, host, self.used)
-        for index, (kernel, shape, parameters) in enumerate(self.launches):
-            try:
-                launch(kernel, shape, parameters)
-            except ValueError as error:
-                self.errors[index] = error
+        if not queue.launch_at_once(self.launches):
+            for index, launch in enumerate(self.launches):
+                try:
+                    queue.launch(*launch)
+                except ValueError as error:
+                    self.errors[index] = error
         start, end = self.results_start, self.results_end
         if end:
             queue.download(host + start, self.address + start, end - start)

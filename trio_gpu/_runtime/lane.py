@@ -106,8 +106,8 @@ class Lane:
         if self.closed or get_ident() != self._thread:
             return False
         self.coalescer.stirred = True
-        if self.deferred:
-            self.make_way(flush)
+        if self.deferred and (flush or self._leaders):
+            self.flush()
         return True
 
     def ready_to_flush(self) -> bool:
@@ -137,8 +137,7 @@ class Lane:
                 self.flush()
 
     def follow_stream(self, stream: int) -> None:
-        if stream != self.queue.handle:
-            self.queue.follow_stream(stream)
+        if stream != self.queue.handle and self.queue.follow_stream(stream):
             self.add(1)
 
     def expose(self) -> None:

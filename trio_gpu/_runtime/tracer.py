@@ -61,6 +61,9 @@ class _TimedQueue:
     def launch(self, kernel: Kernel, shape: Shape, parameters: bytes) -> None:
         self._time("kernel", kernel.name, self.inner.launch, kernel, shape, parameters)
 
+    def launch_at_once(self, launches: object) -> bool:
+        return False  # each is to be timed
+
     def launch_reporting(self, kernel: Kernel, *args: object) -> None:
         self._time("kernel", kernel.name, self.inner.launch_reporting, kernel, *args)
 

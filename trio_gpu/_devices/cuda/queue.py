@@ -10,7 +10,7 @@ stream gets at it through `_stream()`, which sends the outbox first.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -102,6 +102,18 @@ class CudaQueue(Queue):
         elif not kernel.proven:
             kernel.proven = int(kernel.function)
 
+    def launch_at_once(self, launches: Sequence[Any]) -> bool:
+        if not self._buffering or self._lent:
+            return False
+        parts: list[bytes] = []
+        for kernel, (gx, gy, gz, bx, by, bz, shared), parameters in launches:
+            if not kernel.proven:
+                return False
+            slots = len(parameters) >> 3
+            parts += launch_header(kernel.proven, gx, gy, gz, bx, by, bz, shared, slots), parameters
+        self._outbox.records.append(b"".join(parts))
+        return True
+
     def _launch_checked(self, kernel: Any, shape: Shape) -> None:
         args = kernel.function, *shape, self._stream(), self._parameters.table
         try:
@@ -188,9 +200,11 @@ class CudaQueue(Queue):
     def idle(self) -> bool:
         return self._outbox.empty() and cu.cuStreamQuery(self._raw)[0] != NOT_READY
 
-    def follow_stream(self, stream: int) -> None:
-        if cu.cuStreamQuery(stream)[0]:  # usually it is idle, and our buffer need not be sent
+    def follow_stream(self, stream: int) -> bool:
+        busy = bool(cu.cuStreamQuery(stream)[0])
+        if busy:
             self._context.order(stream, self._stream())
+        return busy
 
     def lead_stream(self, stream: int | None) -> None:
         self._context.order(self._stream(), stream)
