@@ -10,6 +10,14 @@ import pytest
 from benchmarks.__main__ import GROUPS
 
 
+def test_the_manual_shows_the_saved_figures():
+    publish = pytest.importorskip("benchmarks.publish")
+    rows = json.loads((publish.DOCS / "figures.json").read_text())["rows"]
+    page = (publish.DOCS / "performance.md").read_text()
+    assert publish.rewritten(page, rows) == page
+    assert all(table in page for table in publish.tables(rows).values())
+
+
 def test_every_group_fills_the_table_and_the_file(gpu_device, tmp_path):
     if gpu_device != "cpu":
         pytest.skip("on a GPU, run the benchmarks themselves")
