@@ -13,8 +13,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from trio_gpu import DeviceArray, GpuContext, crypto
 
-from .harness import link_rates
-from .hashing import GIB, KIB, MIB, check, label, rate
+from .harness import GIB, KIB, MIB, check, label, link_rates, rate
 
 KEY, LONG_KEY = bytes(range(16)), bytes(range(32))
 COUNTER, NONCE = bytes(range(100, 116)), bytes(range(12))

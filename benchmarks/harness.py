@@ -14,11 +14,17 @@ import numpy as np
 
 from trio_gpu import GpuContext
 
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _PACKAGES = ("trio", "numba", "numba-cuda", "numpy", "torch", "cupy-cuda13x", "cryptography")
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def label(size: int) -> str:
+    units = (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"), (1, "B")
+    return next(f"{size // unit} {name}" for unit, name in units if size >= unit)
 
 
 class Report:
@@ -96,6 +102,15 @@ async def seconds(async_fn: Callable[[], Awaitable[object]], repeats: int = 7) -
         await async_fn()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+async def rate(nbytes: int, call: Callable[[], Awaitable[object]], repeats: int = 5) -> float:
+    return nbytes / await seconds(call, repeats) / 1e9
+
+
+def device_name(gpu: GpuContext) -> str:
+    """What a child process passes to `open_gpu_executor` to get the same device."""
+    return "cpu" if gpu.device.kind == "cpu" else str(gpu.device.index)
 
 
 class LinkRates(NamedTuple):

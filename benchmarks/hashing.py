@@ -15,16 +15,10 @@ import trio
 
 from trio_gpu import DeviceArray, GpuContext, crypto
 
-from .harness import check, link_rates, seconds
+from .harness import GIB, KIB, MIB, check, label, link_rates, rate
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 KEY = bytes(range(32))
 LEAF = 4 * KIB
-
-
-def label(size: int) -> str:
-    units = (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"), (1, "B")
-    return next(f"{size // unit} {name}" for unit, name in units if size >= unit)
 
 
 def sha256(message: Any) -> bytes:
@@ -40,10 +34,6 @@ def root_of(nodes: list[bytes]) -> bytes:
 
 def host_merkle_root(data: bytes) -> bytes:
     return root_of([sha256(b"\0" + data[at : at + LEAF]) for at in range(0, len(data), LEAF)])
-
-
-async def rate(nbytes: int, call: Callable[[], Awaitable[object]], repeats: int = 5) -> float:
-    return nbytes / await seconds(call, repeats) / 1e9
 
 
 async def measure(gpu: GpuContext, report: Any, quick: bool) -> None:

@@ -12,7 +12,7 @@ import trio
 
 import trio_gpu
 
-from .harness import check
+from .harness import check, device_name
 from .kernels import increment
 
 
@@ -95,7 +95,7 @@ async def child(device, name, count):
 
 
 async def in_child(gpu, name, count):
-    device = "cpu" if gpu.device.kind == "cpu" else str(gpu.device.index)
+    device = device_name(gpu)
     command = [sys.executable, "-m", __name__, device, name, str(count)]
     return json.loads((await trio.run_process(command, capture_stdout=True)).stdout)
 

@@ -11,7 +11,7 @@ import trio
 import trio_gpu
 from trio_gpu import crypto
 
-from .harness import check
+from .harness import check, device_name
 
 
 async def child(device):
@@ -23,7 +23,7 @@ async def child(device):
 
 
 async def measure(gpu, report, quick):
-    device = "cpu" if gpu.device.kind == "cpu" else str(gpu.device.index)
+    device = device_name(gpu)
     with tempfile.TemporaryDirectory() as cache:
         for name, bound in (("first process, compiling", None), ("second process", 1.5)):
             done = await trio.run_process(
