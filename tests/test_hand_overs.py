@@ -31,7 +31,7 @@ async def test_an_export_follows_a_batched_run_that_the_gate_kept_back():
         x, ones = await gpu.zeros(4, np.int64), np.ones(4, np.int64)
         await gpu.run(copy, ones.copy(), x, grid=1, block=4)
         lane, finish = gpu._lane, threading.Event()
-        lane.shared_bytes = 4096  # as in a crowd: the batch has room for more, and stays open
+        lane.crowd.taken = 4096  # as in a crowd: the batch has room for more, and stays open
 
         # Stepped by hand, so that the gate closes before the background task can send the batch.
         call = gpu.run(copy, x, ones, grid=1, block=4)

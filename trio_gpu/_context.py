@@ -185,8 +185,8 @@ class GpuContext:
         await checkpoint_if_cancelled()
         lane = self._lane
         try:
-            if not lane.ready(False) or lane.crowded:
-                await lane.admission.admit_to_batch()
+            if not lane.ready(for_batch=True) or lane.backed_up:
+                await lane.admission.admit(for_batch=True)
             arguments: Any = flatten(lane, kernel, args, True)
             ticket = quick.run(lane, arguments, grid, block, shared_bytes)
             if ticket is None:

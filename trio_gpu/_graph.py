@@ -51,7 +51,7 @@ class _RecordingQueue:
 
 
 class _NoStaging(Admission):
-    async def admit(self, *, reserver: bool = False, flush: bool = True) -> None:
+    async def admit(self, *, reserver: bool = False, for_batch: bool = False) -> None:
         self._lane.check()
 
     def stage_now(self, nbytes: int) -> None:
@@ -75,7 +75,7 @@ class RecordingLane(Lane):
         self._parent.check()
         super().check()
 
-    def ready(self, flush: bool = True) -> bool:
+    def ready(self, for_batch: bool = False) -> bool:
         return False
 
     def add(self, places: int, used: Iterable[object] = ()) -> None:

@@ -100,7 +100,7 @@ class Extras:
             self.words.append(value)
             return cls
         signatures.check_kernel(self._kernel)
-        if self._kernel.targetoptions.get("extensions"):
+        if signatures.has_extensions(self._kernel):
             lane = self._lane
             stream = 0 if lane.queue.handle is None else lane.queue.numba_stream()
             extended = signatures.apply_extensions(self._kernel, value, stream, self.afterwards)

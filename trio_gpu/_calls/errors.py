@@ -17,8 +17,8 @@ async def leaving(lane: Lane, error: BaseException) -> None:
     fault = error if isinstance(error, DeviceFault) else None
     try:
         # What the caller does next, even by hand on the stream, must follow a batched launch.
-        if fault is None and lane.ready_to_flush():
-            lane.flush()
+        if fault is None:
+            lane.flush_if_able()
     except DeviceFault as found:
         fault = found
     if fault is not None:

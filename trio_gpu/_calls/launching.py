@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._devices import signatures
@@ -24,8 +25,25 @@ class Call(NamedTuple):
 
 
 async def load(lane: Lane, key: KernelKey) -> Kernel:
+    """However many tasks want a cold kernel, it is compiled once and loaded once."""
+    host, jobs = lane.host, lane.scheduler.jobs
+    if key in host.loaded:
+        return host.loaded[key]
     signatures.check_kernel(key[0])
-    return lane.host.loaded.get(key) or await lane.scheduler.load_kernel(lane, key)
+    for stage, done, exclusive in (
+        (host.compile, host.compiled, False),
+        (host.load, host.loaded, True),
+    ):
+        if key in done:
+            continue
+        if host.held():
+            raise RuntimeError(
+                f"{key[0].__name__} is not loaded yet for such arguments, and loading it would "
+                "wait for the hold for ever: `await gpu.prepare(kernel, *args)` before the hold"
+            )
+        await jobs.start(partial(stage, key), exclusive=exclusive, key=(stage, key)).result()
+        lane.check()
+    return host.loaded[key]
 
 
 async def prepare(lane: Lane, kernel: Any, args: Sequence[Any]) -> None:

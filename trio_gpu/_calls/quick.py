@@ -15,34 +15,10 @@ from numpy import ndarray
 from .._arrays.device_array import DeviceArray
 from .._arrays.layout import layout_of
 from .._arrays.on_host import HostArray, pinned_block
-from .._runtime.batch import MOST_BYTES, MOST_LAUNCHES, Batch
+from .._runtime.batch import MOST_LAUNCHES
 from .._runtime.lane import Lane
 from .arguments import Arguments, HostArgument, launch_shape
 from .transfer import INLINE
-
-
-def _share(lane: Lane, size: int) -> int:
-    """How much to take for this caller and the next few.
-
-    It grows as they come, so a lone job takes just its own and a crowd takes few blocks.
-    """
-    if lane.scheduler.tracer is not None:
-        return size  # a timeline shows each task's own copies
-    share = max(size, min(4 * lane.shared_bytes, MOST_BYTES))
-    lane.shared_bytes += share
-    return share
-
-
-def _stage(lane: Lane, size: int) -> int | None:
-    """An offset in `lane.tray`, the block of staging that small copies share."""
-    offset = lane.tray_used
-    if lane.tray is None or offset + size > lane.tray.nbytes:
-        lane.tray, offset = lane.admission.stage_now(_share(lane, size)), 0
-        if lane.tray is None:
-            return None
-        lane.keep.add(lane.tray)
-    lane.tray_used = offset + size
-    return offset
 
 
 def to_device(lane: Lane, data: HostArray) -> DeviceArray | None:
@@ -54,9 +30,9 @@ def to_device(lane: Lane, data: HostArray) -> DeviceArray | None:
         return None
     memory = lane.scheduler.memory
     block = memory.take_now(nbytes, memory.account)
-    if block is None or (offset := _stage(lane, layout.padded)) is None:
+    if block is None or (offset := lane.crowd.stage(layout.padded)) is None:
         return None
-    tray: Any = lane.tray
+    tray: Any = lane.crowd.tray
     ndarray(layout.shape, layout.dtype, tray.span.view, offset)[...] = data
     lane.queue.upload(block.address, tray.address + offset, nbytes)
     lane.add(1, (block,))
@@ -69,9 +45,9 @@ def to_host(lane: Lane, array: DeviceArray) -> tuple[HostArray, object] | None:
     nbytes = layout.nbytes
     if not 0 < nbytes <= INLINE or layout.raw is not None or array._host is not lane.host:
         return None
-    if (offset := _stage(lane, layout.padded)) is None:
+    if (offset := lane.crowd.stage(layout.padded)) is None:
         return None
-    tray: Any = lane.tray
+    tray: Any = lane.crowd.tray
     lane.queue.download(tray.address + offset, array._address, nbytes)
     lane.add(1, (array._block,))
     return ndarray(layout.shape, layout.dtype, tray.span.view, offset), tray
@@ -136,8 +112,8 @@ def run(
         lane.counters.launches += 1
         return staging, results, _NO_ERRORS, 0
 
-    batch = lane.batch
-    if (batch is None or size > batch.room) and (batch := _open_batch(lane, size)) is None:
+    batch = lane.crowd.batch
+    if (batch is None or size > batch.room) and (batch := lane.crowd.open_batch(size)) is None:
         return None
     results = _lay_out(hosts, words, batch.memory, batch.used, batch.address)
     turn = len(batch.launches)
@@ -151,7 +127,7 @@ def run(
     lane.add(1, used)
     lane.counters.launches += 1
     if not batch.room or turn + 1 == MOST_LAUNCHES:
-        _send_batch(lane)
+        lane.crowd.send_batch()
     return batch, results, batch.errors, turn
 
 
@@ -177,22 +153,3 @@ def _lay_out(
             results.append((array, staged))
         offset += layout.padded
     return results
-
-
-def _send_batch(lane: Lane) -> None:
-    """The device can start on it while the next is filled."""
-    lane.flush()
-    lane.queue.send(False)
-
-
-def _open_batch(lane: Lane, size: int) -> Batch | None:
-    if lane.deferred:
-        _send_batch(lane)
-    size, allocator = _share(lane, size), lane.scheduler.memory
-    memory = allocator.take_now(size, allocator.account)
-    if memory is None or (staging := lane.admission.stage_now(size)) is None:
-        return None
-    lane.batch = batch = Batch(staging, memory.address)
-    lane.deferred = True
-    lane.add(2, (memory, staging))
-    return batch

@@ -65,6 +65,10 @@ def is_device_record(value: object) -> bool:
     return isinstance(value, cuda.cudadrv.devicearray.DeviceRecord)
 
 
+def has_extensions(kernel: Any) -> bool:
+    return bool(kernel.targetoptions.get("extensions"))
+
+
 def apply_extensions(
     kernel: Any, value: Any, stream: Any, afterwards: list[Callable[[], object]]
 ) -> tuple[ExtendedKind, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from trio.lowlevel import ParkingLot
@@ -42,13 +43,16 @@ class Admission:
     def _full(self) -> bool:
         return self._lane.load >= (DEEP if self._scheduler.load < DEEP_TOTAL else SHALLOW)
 
-    async def _park(self, lot: ParkingLot) -> None:
-        self._lane.crowded = True
+    def _park(self, lot: ParkingLot) -> Awaitable[None]:
+        self._lane.backed_up = True
         self._scheduler.attend(self._lane)
-        await lot.park()
+        return lot.park()
 
-    async def admit(self, *, reserver: bool = False, flush: bool = True) -> None:
-        """Wait until work can be queued."""
+    async def admit(self, *, reserver: bool = False, for_batch: bool = False) -> None:
+        """Wait until work can be queued.
+
+        A batch needs staging too. Waiting for it here brings a crowd's tasks back together.
+        """
         lane, scheduler = self._lane, self._scheduler
         while True:
             lane.check()
@@ -58,32 +62,24 @@ class Admission:
                 await scheduler.wait_for_room()
             elif self._full() or (lane.reserved and not reserver):
                 await self._park(self._for_own_room if reserver else self._for_room)
+            elif for_batch and self._staging_is_short():
+                await self._park(self._for_staging)
             else:
                 break
-        lane.make_way(flush)
-
-    async def admit_to_batch(self) -> None:
-        """In a crowd, wait for staging before asking for it, so that tasks come back in batches."""
-        await self.admit(flush=False)
-        while self.staging_is_short():
-            await self.wait_for_staging()
-            await self.admit(flush=False)
+        lane.make_way(for_batch)
 
     def stage_now(self, nbytes: int) -> Block | None:
         staged = self.staged
         return None if staged.used >= STAGING else self._staging.take_now(nbytes, staged)
 
-    def staging_is_short(self) -> bool:
+    def _staging_is_short(self) -> bool:
         return self.staged.used >= STAGING
-
-    async def wait_for_staging(self) -> None:
-        while self.staging_is_short():
-            await self._park(self._for_staging)
-            self._lane.check()
 
     async def stage(self, nbytes: int) -> Block:
         """Take device memory first: whoever holds staging must be sure to get on."""
-        await self.wait_for_staging()
+        while self._staging_is_short():
+            await self._park(self._for_staging)
+            self._lane.check()
         self.staged.used += nbytes  # so that later tasks wait here, and not in the shared line
         try:
             return await self._staging.take(self._lane, nbytes, self.staged)
@@ -104,11 +100,11 @@ class Admission:
                 woken += lot.unpark(count=TURNSTILE)
         if self._for_staging:
             self.staged.on_release = lambda: self._scheduler.attend_from_thread(lane)
-            if self.staging_is_short():
+            if self._staging_is_short():
                 lane.hurry()
             else:
                 woken += self._for_staging.unpark(count=TURNSTILE)
-        lane.crowded = bool(self.waiting())
+        lane.backed_up = bool(self.waiting())
         return bool(woken)
 
     def wake_all(self) -> None:

@@ -23,17 +23,14 @@ from trio.lowlevel import Task
 
 from .._devices.interface import Queue
 from .admission import EASY, Admission
-from .batch import Batch
 from .coalescer import Coalescer
+from .crowd import Crowd
 from .fence import Fence, Hold
 from .pool import Block
-from .waits import CROWD, Waits
+from .waits import Waits
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
-
-#: A queue stops buffering after so many rounds without work.
-_IDLE_ROUNDS = 3
 
 
 class Counters:
@@ -48,8 +45,9 @@ class Lane:
         self.coalescer: Coalescer[Task] = Coalescer()
         self.waits = Waits(self)
         self.admission = Admission(self)
+        self.crowd = Crowd(self)
         #: Whether tasks may be parked in `admission`.
-        self.crowded = False
+        self.backed_up = False
         #: Whether a copy in many pieces has the queue to itself.
         self.reserved = False
 
@@ -64,15 +62,7 @@ class Lane:
 
         #: Whether there is a batch or a leader, which must be queued before anything else.
         self.deferred = False
-        self.batch: Batch | None = None
-        self._buffered_rounds = 0
         self._leaders: list[Lane] = []
-
-        #: Staging that small copies share until the next fence, and how much of it is taken.
-        self.tray: Block | None = None
-        self.tray_used = 0
-        #: How much has been taken for trays and batches since the last sync.
-        self.shared_bytes = 0
 
         self.holds: tuple[Hold, ...] = ()
         #: How many `run_sync` calls have the stream.
@@ -99,22 +89,24 @@ class Lane:
             return self.scheduler.broken()
         return trio.ClosedResourceError("this GpuContext was closed when its `async with` ended")
 
-    def ready(self, flush: bool = True) -> bool:
-        """Whether work can surely be queued now, or without `flush` be added to a batch."""
+    def ready(self, for_batch: bool = False) -> bool:
+        """Whether work can surely be queued now. If so, this makes way for it."""
         if self.scheduler.load >= EASY or self.gate.closed or self.reserved:
             return False
         if self.closed or get_ident() != self._thread:
             return False
         self.coalescer.stirred = True
-        if self.deferred and (flush or self._leaders):
+        if self.deferred and (self._leaders or not for_batch):  # `make_way`, less the call
             self.flush()
         return True
 
-    def ready_to_flush(self) -> bool:
-        return self.deferred and not self.gate.closed and get_ident() == self._thread
+    def make_way(self, for_batch: bool) -> None:
+        """Queue what was deferred, unless it is just the batch that the caller wants to join."""
+        if self.deferred and (self._leaders or not for_batch):
+            self.flush()
 
-    def make_way(self, flush: bool) -> None:
-        if self.deferred and (flush or self._leaders):
+    def flush_if_able(self) -> None:
+        if self.deferred and not self.gate.closed and get_ident() == self._thread:
             self.flush()
 
     def add(self, places: int, used: Iterable[object] = ()) -> None:
@@ -122,7 +114,7 @@ class Lane:
         self.load += places
         self.scheduler.load += places
         self.keep.update(used)
-        if self.crowded or self.scheduler.short_of_memory:
+        if self.backed_up or self.scheduler.short_of_memory:
             self.scheduler.attend(self)  # somebody may be waiting for what this work holds
 
     def follow(self, leader: Lane) -> None:
@@ -164,11 +156,7 @@ class Lane:
 
     def flush(self) -> None:
         self.deferred = False
-        if self.batch is not None:
-            batch, self.batch = self.batch, None
-            if len(batch.launches) >= CROWD:
-                self.expect_crowd()
-            batch.send(self.queue)
+        self.crowd.flush()
         while self._leaders:
             leader = self._leaders.pop()
             leader.poll()
@@ -177,20 +165,6 @@ class Lane:
             if leader.fences:
                 self.queue.follow(leader.fences[-1].marker)
                 self.after.append(leader.poll)  # if one of its kernels raised, so do our waits
-
-    def expect_crowd(self) -> None:
-        if self.queue.start_buffering():
-            self._buffered_rounds = _IDLE_ROUNDS
-            self.scheduler.attend(self)
-
-    def _send_buffered(self) -> bool:
-        """Each round's work is sent at its end. Says whether the queue is still buffering."""
-        self._buffered_rounds = (
-            _IDLE_ROUNDS if self.queue.send(False) else self._buffered_rounds - 1
-        )
-        if not self._buffered_rounds:
-            self.queue.stop_buffering()
-        return bool(self._buffered_rounds)
 
     def mark(self) -> Fence:
         if self.deferred:
@@ -201,7 +175,7 @@ class Lane:
             self.keep.update(self._empty_limbo())
         fence = Fence(self)
         self.fences.append(fence)
-        self.keep, self.after, self.unfenced, self.tray = set(), [], 0, None
+        self.keep, self.after, self.unfenced, self.crowd.tray = set(), [], 0, None
         self.load += 1
         self.scheduler.load += 1
         return fence
@@ -238,7 +212,7 @@ class Lane:
             if fence.waiters is not None:
                 self.waits.release(fence, fence.waiters)
             scheduler.retired(self)
-            if self.waits.in_flight or self.closed or self.crowded or self.coalescer.waiters:
+            if self.waits.in_flight or self.closed or self.backed_up or self.coalescer.waiters:
                 scheduler.attend(self)
 
     def reap(self, least: int = 0) -> None:
@@ -276,9 +250,8 @@ class Lane:
                 again = waits.gather()
             elif self.scheduler.short_of_memory and not self.hurry():
                 self.scheduler.nudge()  # the allocator may have counted on waiters who have left
-            if self._buffered_rounds:
-                again |= self._send_buffered()
-            if self.crowded:
+            again |= self.crowd.step()
+            if self.backed_up:
                 again |= self.admission.step()
             if self.closed:
                 self._wind_down()
@@ -302,7 +275,7 @@ class Lane:
     def close(self) -> None:
         """Take no more work. `finished` is set when the queued work is done."""
         self.closed = True
-        if self.crowded:
+        if self.backed_up:
             self.admission.wake_all()
         if not self.gate.closed:
             self._wind_down()
@@ -327,7 +300,7 @@ class Lane:
     def strand(self) -> None:
         """The executor is broken or abandoned: nobody will look after this lane any more."""
         self.closed = self.stranded = True
-        self.deferred, self.batch, self.tray = False, None, None
+        self.deferred, self.crowd.batch, self.crowd.tray = False, None, None
         self.waits.refuse_all()
         self.admission.wake_all()
         self.finished.set()

@@ -26,7 +26,7 @@ from .._devices.interface import DeviceFault, Kernel, Queue
 from .._errors import BrokenGpuError
 from .admission import TOTAL, TURNSTILE
 from .allocator import Allocator
-from .host import Host, KernelKey
+from .host import Host
 from .jobs import Jobs
 from .lane import Counters, Lane
 from .pool import SEGMENT
@@ -65,10 +65,11 @@ class Scheduler:
         self.gated: set[Lane] = set()
         #: Places taken in all the lanes' queues.
         self.load = 0
+        #: Tasks kept from queueing by the gate or by that total. They are let in by turns.
         self._for_room = ParkingLot()
-        #: Tasks waiting for anything at all to finish or be dropped.
-        self.starved = ParkingLot()
-        #: How many of those are allocators.
+        #: Tasks that all wake when anything finishes or is dropped: allocators, and the exit.
+        self._for_progress = ParkingLot()
+        #: How many of those are allocators. While there are any, lanes wait for all their work.
         self.short_of_memory = 0
         self._sleeper: Task | None = None
 
@@ -134,13 +135,12 @@ class Scheduler:
 
     def nudge(self) -> None:
         """Something has finished, or been dropped."""
-        if self.starved:
-            self.starved.unpark_all()
+        if self._for_progress:
+            self._for_progress.unpark_all()
 
     def retired(self, lane: Lane) -> None:
         self.watcher.forget(lane)
-        if self.starved:
-            self.starved.unpark_all()
+        self.nudge()
         if self._for_room or self.host.dropped:
             self._wake()
 
@@ -178,7 +178,7 @@ class Scheduler:
     async def wait_for_memory(self) -> None:
         self.short_of_memory += 1
         try:
-            await self.starved.park()
+            await self._for_progress.park()
         finally:
             self.short_of_memory -= 1
 
@@ -215,7 +215,7 @@ class Scheduler:
             self.fail(fault)
             return True
 
-    # Lanes and kernels.
+    # Lanes.
 
     async def open_lane(self, parent: Lane | None = None) -> Lane:
         if parent is not None and self.host.gate.closed:
@@ -241,25 +241,6 @@ class Scheduler:
 
     def give_back(self, queue: Queue) -> None:
         self.queues.give_back(queue if self.tracer is None else self.tracer.untimed(queue))
-
-    async def load_kernel(self, lane: Lane, key: KernelKey) -> Kernel:
-        """However many tasks want a cold kernel, it is compiled once and loaded once."""
-        host = self.host
-        for stage, done, exclusive in (
-            (host.compile, host.compiled, False),
-            (host.load, host.loaded, True),
-        ):
-            if key in done:
-                continue
-            if host.held():
-                raise RuntimeError(
-                    f"{key[0].__name__} is not loaded yet for such arguments, and loading it would "
-                    "wait for the hold for ever: `await gpu.prepare(kernel, *args)` before the hold"
-                )
-            job = self.jobs.start(partial(stage, key), exclusive=exclusive, key=(stage, key))
-            await job.result()
-            lane.check()
-        return host.loaded[key]
 
     # Faults, and the end.
 
@@ -323,7 +304,7 @@ class Scheduler:
         self._for_room.unpark_all()
         self.nudge()
         while self.lanes or self.jobs.running:
-            await self.starved.park()
+            await self._for_progress.park()
 
     async def give_memory_back(self) -> None:
         """The process's last executor leaves the pools no more than the next will want at once."""

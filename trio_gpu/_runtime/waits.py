@@ -21,8 +21,6 @@ from .fence import Fence
 if TYPE_CHECKING:
     from .lane import Lane
 
-#: So many tasks at once make it worth buffering their work.
-CROWD = 16
 _ROUNDS_ALONE = 8
 
 
@@ -82,7 +80,7 @@ class Waits:
                     lane.poll()
                     if fence.done:
                         self._scheduler.syncs += 1
-                        lane.shared_bytes = 0
+                        lane.crowd.taken = 0
                         return
         finally:
             self._alone = False
@@ -162,10 +160,10 @@ class Waits:
         self.in_flight -= 1
         for task in waiters:
             reschedule(task)
-        if len(waiters) >= CROWD and not lane.closed:
-            lane.expect_crowd()
+        if not lane.closed:
+            lane.crowd.expect(len(waiters))
         if fence is self._sync:
-            self._sync, lane.shared_bytes = None, 0
+            self._sync, lane.crowd.taken = None, 0
             self._usual_wait = perf_counter() - fence.since
         if self._scheduler.tracer is not None:
             self._scheduler.tracer.sync(lane.name, fence.since, len(waiters))
