@@ -151,6 +151,10 @@ class Queue(ABC):
         """Hold later work back until another queue has passed its marker."""
 
     @abstractmethod
+    def ring(self, eventfd: int) -> None:
+        """Add 1 to it when the queue gets here. After a fault, that never happens."""
+
+    @abstractmethod
     def stamp(self) -> Callable[[], float]:
         """Note when the queue gets here. Call the result once, afterwards, for `perf_counter`."""
 

@@ -15,7 +15,17 @@ class Hold(Protocol):
 
 
 class Fence:
-    __slots__ = ("after", "done", "holds", "keep", "marker", "places", "since", "waiters")
+    __slots__ = (
+        "after",
+        "done",
+        "has_bell",
+        "holds",
+        "keep",
+        "marker",
+        "places",
+        "since",
+        "waiters",
+    )
 
     def __init__(self, lane: Lane) -> None:
         self.marker = lane.queue.mark()
@@ -24,4 +34,6 @@ class Fence:
         #: Not None while the background task is waiting for it, which is what makes it a sync.
         self.waiters: dict[Task, None] | None = None
         self.since = 0.0
+        #: Whether the queue rings the watcher's bell just behind it.
+        self.has_bell = False
         self.done = False

@@ -14,6 +14,7 @@ from .._devices import discovery
 from .._devices.interface import Device, Kernel
 from .gate import Gate
 from .pool import Block, Pool
+from .watcher import Watcher
 
 if TYPE_CHECKING:
     from .lane import Lane
@@ -28,6 +29,9 @@ class Host:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.gate = Gate()
+        self.watcher: Watcher[Lane] = Watcher(
+            device.attach, lambda lane: lane.scheduler.attend_from_thread(lane)
+        )
         self.memory = Pool(device.memory)
         self.pinned = Pool(device.pinned)
         self.loaded: dict[KernelKey, Kernel] = {}

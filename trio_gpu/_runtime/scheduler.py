@@ -30,7 +30,6 @@ from .host import Host
 from .jobs import Jobs
 from .lane import Counters, Lane
 from .pool import SEGMENT
-from .watcher import Watcher
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -53,7 +52,6 @@ class Scheduler:
         self.thread = threading.get_ident()
         self._token = trio.lowlevel.current_trio_token()
         self.jobs = Jobs(host, self.nudge)
-        self.watcher: Watcher[Lane] = Watcher(host.device.attach, self.attend_from_thread)
         self.memory = Allocator(self, host.memory, "device memory", memory_limit)
         self.staging = Allocator(self, host.pinned, "pinned staging", _STAGING_LIMIT)
         self.pinned = Allocator(self, host.pinned, "pinned memory", None)
@@ -139,7 +137,7 @@ class Scheduler:
             self._for_progress.unpark_all()
 
     def retired(self, lane: Lane) -> None:
-        self.watcher.forget(lane)
+        self.host.watcher.forget(lane)
         self.nudge()
         if self._for_room or self.host.dropped:
             self._wake()
@@ -276,7 +274,7 @@ class Scheduler:
         self.gated.clear()
         self.attention.clear()
         for lane in lanes:
-            self.watcher.forget(lane)
+            self.host.watcher.forget(lane)
             lane.strand()
         self._for_room.unpark_all()
         self.nudge()

@@ -15,13 +15,17 @@ import outcome
 import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
+from .admission import EASY
 from .coalescer import QUIET_TICKS
 from .fence import Fence
+from .watcher import Watch
 
 if TYPE_CHECKING:
     from .lane import Lane
 
 _ROUNDS_ALONE = 8
+#: Ringing a bell stalls the queue for a moment, which only a wait this long makes up for.
+_WORTH_A_BELL = 10e-3
 
 
 def _leave(waiters: dict[Task, None], task: Task, _: object) -> Abort:
@@ -151,8 +155,22 @@ class Waits:
         if now < since + window or due <= now < due + window:
             return True
         alarm = due if now < due and window else math.inf
-        scheduler.watcher.watch(lane, lane.queue, lane.fences[0].marker, since, alarm)
+        fence, watcher = lane.fences[0], lane.host.watcher
+        if not fence.has_bell and self._could_ring():
+            if now < since + _WORTH_A_BELL:
+                alarm = min(alarm, since + _WORTH_A_BELL)
+            else:
+                lane.queue.ring(watcher.bell)
+                fence.has_bell = True
+        watcher.watch(lane, Watch(lane.queue, fence.marker, since, alarm, fence.has_bell))
         return False
+
+    def _could_ring(self) -> bool:
+        """Whether a bell could be queued now, and would come straight after the first fence."""
+        lane = self._lane
+        if len(lane.fences) > 1 or lane.unfenced or lane in lane.host.exposed:
+            return False
+        return not lane.gate.closed and self._scheduler.load < EASY  # its places are not counted
 
     def release(self, fence: Fence, waiters: dict[Task, None]) -> None:
         lane = self._lane

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import time
 from collections import deque
@@ -149,6 +150,9 @@ class CpuQueue(Queue):
 
     def follow(self, marker: Any) -> None:
         self._put(partial(self._group.wait_for, marker))
+
+    def ring(self, eventfd: int) -> None:
+        self._put(partial(os.eventfd_write, eventfd, 1))
 
     def stamp(self) -> Callable[[], float]:
         marker = self.mark()

@@ -65,6 +65,8 @@ class CudaDevice(Device):
             self.pinned = _DriverMemory(context, pinned=True)
             self.clock = Clock(context)
             self.submitter = Submitter(context)
+            # The driver sets host functions up at the first of them, which should not be on a loop.
+            self.submitter.ring(context.spare_stream, -1)
             self._queues = CudaQueues(self)
             flags = int(context.call(cu.cuMemHostAlloc, 4 * _FLAGS, cu.CU_MEMHOSTALLOC_DEVICEMAP))
         except DriverError as error:

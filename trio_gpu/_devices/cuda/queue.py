@@ -180,6 +180,9 @@ class CudaQueue(Queue):
     def follow(self, marker: object) -> None:
         self._context.call(cu.cuStreamWaitEvent, self._stream(), marker, 0)
 
+    def ring(self, eventfd: int) -> None:
+        self._device.submitter.ring(self._stream(), eventfd)
+
     def stamp(self) -> Callable[[], float]:
         return self._device.clock.stamp(self._stream())
 

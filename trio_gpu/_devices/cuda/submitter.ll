@@ -9,6 +9,8 @@ declare i32 @cuCtxSetCurrent(ptr)
 declare i32 @cuMemcpyHtoDAsync_v2(i64, i64, i64, ptr)
 declare i32 @cuMemcpyDtoHAsync_v2(i64, i64, i64, ptr)
 declare i32 @cuLaunchKernel(i64, i32, i32, i32, i32, i32, i32, i32, ptr, ptr, ptr)
+declare i32 @cuLaunchHostFunc(ptr, ptr, ptr)
+declare i32 @eventfd_write(i32, i64)
 declare i32 @sem_wait(ptr)
 declare i32 @sem_post(ptr)
 
@@ -104,4 +106,17 @@ work:
   store i32 %result, ptr %result.at
   call i32 @sem_post(ptr %finished)
   br label %wait
+}
+
+; Makes a stream add 1 to an eventfd. A host function in Python could deadlock on the GIL.
+define i32 @ring(ptr %context, ptr %stream, ptr %eventfd) {
+  call i32 @cuCtxSetCurrent(ptr %context)
+  %queued = call i32 @cuLaunchHostFunc(ptr %stream, ptr @add_one, ptr %eventfd)
+  ret i32 %queued
+}
+
+define internal void @add_one(ptr %eventfd) {
+  %number = ptrtoint ptr %eventfd to i32
+  call i32 @eventfd_write(i32 %number, i64 1)
+  ret void
 }

@@ -65,6 +65,8 @@ class Submitter:
         pointer = ctypes.c_void_p
         submit = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, ctypes.c_char_p, ctypes.c_int64)
         self._submit = submit(self._engine.get_function_address("submit"))
+        ring = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, pointer)
+        self._ring = ring(self._engine.get_function_address("ring"))
         self._context, self._libc = context, libc
         #: Held while the thread has records; and for good, if there is no thread.
         self._busy = threading.Lock()
@@ -88,6 +90,9 @@ class Submitter:
     def submit(self, stream: int, records: bytes) -> None:
         """On the calling thread."""
         self._check(self._submit(self._mailbox.context, stream, records, len(records)))
+
+    def ring(self, stream: Any, eventfd: int) -> None:
+        self._check(self._ring(self._mailbox.context, int(stream), eventfd))
 
     def post(self, stream: int, records: bytes) -> bool:
         """Give the thread work, unless it has some. The caller must then `collect`."""
