@@ -26,6 +26,8 @@ INLINE = 1 << 20
 _PIECE = 4 << 20
 _SLOTS = 8
 AT_ONCE = _SLOTS * _PIECE
+#: Calling a thread costs about as much as copying 2 MiB, so more threads gain nothing.
+_THREADS_AT_ONCE = 4
 
 
 class Download(NamedTuple):
@@ -54,22 +56,22 @@ def _get(staging: Block, offset: int, target: HostArray) -> None:
     target[...] = np.ndarray(target.shape, target.dtype, staging.span.view, offset)
 
 
-def _pieces(array: HostArray, offset: int = 0) -> Iterator[tuple[int, HostArray]]:
-    """Views of at most `_PIECE` bytes that cover it, each with its offset in C order."""
-    if array.nbytes <= _PIECE:
+def _pieces(array: HostArray, most: int, offset: int = 0) -> Iterator[tuple[int, HostArray]]:
+    """Views that cover it, of up to `most` bytes, each with its offset in C order."""
+    if array.nbytes <= most:
         yield offset, array
     elif array.flags.c_contiguous:
         flat = array.reshape(-1).view(np.uint8)
-        for start in range(0, flat.size, _PIECE):
-            yield offset + start, flat[start : start + _PIECE]
+        for start in range(0, flat.size, most):
+            yield offset + start, flat[start : start + most]
     else:
         row = array.nbytes // len(array)
-        if row > _PIECE:
+        if row > most:
             for index in range(len(array)):
-                yield from _pieces(array[index, ...], offset + index * row)
+                yield from _pieces(array[index, ...], most, offset + index * row)
         else:
-            for start in range(0, len(array), _PIECE // row):
-                yield offset + start * row, array[start : start + _PIECE // row]
+            for start in range(0, len(array), most // row):
+                yield offset + start * row, array[start : start + most // row]
 
 
 async def _copy(
@@ -83,8 +85,9 @@ async def _copy(
         move(staging, offset, array)
         return
     jobs = lane.scheduler.jobs
+    most = max(_PIECE, -(-array.nbytes // _THREADS_AT_ONCE))
     async with plain_nursery() as nursery:
-        for start, piece in _pieces(array, offset):
+        for start, piece in _pieces(array, most, offset):
             nursery.start_soon(jobs.in_thread, jobs.copiers, move, staging, start, piece)
 
 
@@ -162,7 +165,7 @@ async def _in_slots(
     array: HostArray,
 ) -> None:
     """Other tasks' work waits meanwhile, so that the pieces act as one copy."""
-    staging, pieces = await lane.admission.stage(AT_ONCE), _pieces(array)
+    staging, pieces = await lane.admission.stage(AT_ONCE), _pieces(array, _PIECE)
     await lane.admission.admit()
     lane.reserved = True
     try:
