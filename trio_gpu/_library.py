@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ._arrays import export, foreign, on_host
 from ._arrays.device_array import DeviceArray
+from ._arrays.on_host import is_bytes_like
 from ._calls import arrays, launching
 from ._calls.launching import Call
 from ._context import GpuContext
@@ -19,9 +20,11 @@ __all__ = [
     "cached",
     "describe",
     "device_bytes",
+    "executor_of",
     "follow",
     "host_array",
     "in_thread",
+    "is_bytes_like",
     "is_on_device",
     "is_pinned",
     "launch_together",
@@ -65,6 +68,11 @@ def is_pinned(gpu: GpuContext, array: on_host.HostArray) -> bool:
 
 def multiprocessors(gpu: GpuContext) -> int:
     return gpu._lane.host.device.multiprocessors
+
+
+def executor_of(gpu: GpuContext) -> object:
+    """The same for all the contexts of one executor, and fit for a weak reference."""
+    return gpu._lane.scheduler
 
 
 def memory_limit(gpu: GpuContext) -> int | None:

@@ -6,6 +6,7 @@ import trio.testing
 
 from trio_gpu import crypto, open_gpu_executor
 from trio_gpu.crypto._budget import Budget
+from trio_gpu.testing import hold
 
 from .ciphers import COUNTER, KEY, NONCE, ctr, seal
 from .hashing import digests, noise, split, tree_hash
@@ -52,3 +53,22 @@ async def test_a_cancelled_reservation_lets_the_next_go_and_keeps_nothing():
     budget.release(4)
     with trio.testing.assert_no_checkpoints():
         await budget.reserve(10)
+
+
+async def test_a_stalled_executor_leaves_another_its_own_budget(gpu_device):
+    data = noise(1 << 14)
+
+    def encrypt(gpu):
+        return crypto.aes_ctr(gpu, KEY, COUNTER, data)
+
+    async with (
+        open_gpu_executor(gpu_device, memory_limit=1 << 18) as stalled,
+        open_gpu_executor(gpu_device, memory_limit=1 << 18) as other,
+        trio.open_nursery() as nursery,
+    ):
+        await encrypt(other)
+        with hold(stalled):
+            for _ in range(20):
+                nursery.start_soon(encrypt, stalled)
+            await trio.testing.wait_all_tasks_blocked()
+            assert await encrypt(other) == ctr(data)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -53,17 +54,12 @@ class Budget:
             self._waiting.popleft()
 
 
-_budgets = trio.lowlevel.RunVar[dict[object, Budget]]("trio_gpu.crypto budgets")
+_budgets = WeakKeyDictionary[object, Budget]()
 
 
 def budget_of(gpu: GpuContext) -> Budget | None:
-    """Half of the limit, if there is one. The rest is the caller's.
-
-    Two executors with the same device and limit share a budget, which errs on the safe side.
-    """
+    """Half of the executor's limit, if it has one. The rest is the caller's."""
     limit = _library.memory_limit(gpu)
     if limit is None:
         return None
-    budgets = _budgets.get({})
-    _budgets.set(budgets)
-    return budgets.setdefault((gpu.device, limit), Budget(limit // 2))
+    return _budgets.setdefault(_library.executor_of(gpu), Budget(limit // 2))

@@ -86,13 +86,11 @@ class Messages:
 
 def is_sequence(messages: object) -> bool:
     """Whether this is a sequence of messages, rather than one buffer or array."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence):
-        return False
-    try:
-        memoryview(messages)  # type: ignore[arg-type]
-    except TypeError:
-        return True
-    return False
+    return (
+        isinstance(messages, Sequence)
+        and not isinstance(messages, str)
+        and not _library.is_bytes_like(messages)
+    )
 
 
 async def read_chunks(gpu: GpuContext, data: object, chunk_size: int) -> Messages:
@@ -216,15 +214,17 @@ def _copy_offsets(given: NDArray[Any], own: Offsets, size: int) -> tuple[int, in
     if not 0 <= base <= size:
         raise ValueError(outside)
     own[0] = 0
+    room = np.empty(min(given.size, _OFFSETS_AT_ONCE), np.int64)
     for first in range(1, given.size, _OFFSETS_AT_ONCE):
         last = first + _OFFSETS_AT_ONCE
         np.subtract(given[first:last], base, out=own[first:last], dtype=np.int64, casting="unsafe")
         run = own[first - 1 : last]
-        falls = run[1:] < run[:-1]
-        if falls.any():
-            index = first + int(falls.argmax())
-            raise ValueError(f"offsets must never fall, but offsets[{index}] does")
-        longest = max(longest, int((run[1:] - run[:-1]).max()))
-    if own[-1] > size - base:
-        raise ValueError(outside)
+        # Read as unsigned, a fall is a step longer than any buffer. So one pass finds both.
+        steps = np.subtract(run[1:], run[:-1], out=room[: run.size - 1]).view(np.uint64)
+        longest = max(longest, int(steps.max()))
+        if longest > size or run[-1] > size - base:
+            if (falls := run[1:] < run[:-1]).any():
+                index = first + int(falls.argmax())
+                raise ValueError(f"offsets must never fall, but offsets[{index}] does")
+            raise ValueError(outside)
     return base, longest
