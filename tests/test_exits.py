@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -342,3 +343,43 @@ def test_ctrl_c_during_a_compile(gpu_device, ctrl_c, monkeypatch, abandon):
     assert may_finish.is_set() != abandon
     may_finish.set()
     assert trio.run(again) == 1
+
+
+@pytest.mark.parametrize("method", ["__aenter__", "__aexit__"])
+def test_ctrl_c_inside_contextlib_skips_no_clean_up(gpu_device, ctrl_c, method):
+    def press(frame, event, arg):
+        ours = getattr(frame.f_locals.get("self"), "gen", None)
+        if frame.f_code.co_name == method and getattr(ours, "__name__", "") == "_executor":
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    async def main():
+        tasks = trio.lowlevel.current_statistics().tasks_living
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(press)
+            async with open_gpu_executor(gpu_device) as gpu:
+                await gpu.zeros(1, np.int64)
+            await trio.lowlevel.checkpoint()
+        assert trio.lowlevel.current_statistics().tasks_living == tasks
+
+    try:
+        trio.run(main)
+    finally:
+        sys.setprofile(None)
+
+
+async def test_an_idle_forks_memory_is_released_beside_abandoned_work(gpu_device, overdue):
+    with trio.CancelScope() as scope:
+        async with (
+            open_gpu_executor(gpu_device, abandon_on_cancel=True) as gpu,
+            gpu.fork(abandon_on_cancel=True) as stalled,
+            gpu.fork(abandon_on_cancel=True) as idle,
+        ):
+            await overdue.queue(stalled)
+            await idle.zeros(1000, np.uint8)
+            scope.cancel()
+            await trio.sleep_forever()
+    await until(lambda: gpu.statistics().device_bytes == 8)
+    assert stalled._lane in stalled._lane.host.lanes
+    overdue.release()
+    await until(lambda: not busy_threads())
