@@ -1,5 +1,7 @@
 """Waits that outlast the polling: the watcher thread, and the bell that wakes it."""
 
+import threading
+
 import pytest
 import trio
 from programs.common import HANG, ONE, bump, busy_threads, until, warm_counter
@@ -74,11 +76,18 @@ async def test_no_bell_is_put_behind_later_work(gpu_device, only_the_bell, monke
                     await until(lambda: not nursery.child_tasks)
 
 
-async def test_a_fault_ends_a_wait_whose_bell_never_rings():
+async def test_a_fault_ends_a_wait_whose_bell_never_rings(monkeypatch):
+    sleep, asleep = watcher.Watcher._sleep, threading.Event()
+
+    def noting_sleep(self, seconds):
+        if seconds == watcher._PAUSE_WITH_BELL and not self._listener.poll(0):
+            asleep.set()
+        sleep(self, seconds)
+
+    monkeypatch.setattr(watcher.Watcher, "_sleep", noting_sleep)
     with pytest.raises(BrokenGpuError), trio.fail_after(HANG):
         async with open_gpu_executor("cpu") as gpu, trio.open_nursery() as nursery:
             with hold(gpu):
                 nursery.start_soon(gpu.synchronize)
-                await until_watched(gpu, has_bell=True)
-                await until(lambda: not gpu._lane.scheduler.attention)
+                await until(asleep.is_set)
                 inject_fault(gpu)
