@@ -29,10 +29,10 @@ def compiles(gpu, monkeypatch):
 
     monkeypatch.setattr(compiler, "compile_extra", spy)
 
-    async def run():
+    async def run(**options):
         calls.clear()
         values = np.arange(4)
-        await gpu.run(cached("add")(cuda.jit(add.py_func)), values, 1, grid=1, block=4)
+        await gpu.run(cached("add")(cuda.jit(add.py_func, **options)), values, 1, grid=1, block=4)
         assert values.tolist() == [1, 2, 3, 4]
         return bool(calls)
 
@@ -55,6 +55,14 @@ async def test_other_sources_miss(folder, compiles, monkeypatch):
     await compiles()
     monkeypatch.setattr(kernel_cache, "_fingerprint", lambda sources: b"edited")
     assert await compiles()
+
+
+async def test_numbas_debugging_settings_neither_use_nor_spoil_an_entry(folder, compiles):
+    """NUMBA_OPT=0 and NUMBA_CUDA_DEBUGINFO=1 give our kernels these options."""
+    assert [await compiles(opt=False) for _ in range(2)] == [True, False]
+    assert await compiles()
+    assert [await compiles(debug=True, opt=False) for _ in range(2)] == [True, True]
+    assert not await compiles()
 
 
 async def test_a_cache_that_cannot_be_written_is_done_without(folder, compiles):

@@ -69,9 +69,11 @@ class Entry:
 
 
 def entry(kernel: Any, argtypes: Sequence[Any], target: str) -> Entry | None:
-    """None for a kernel that is not ours."""
+    """None for a kernel that is not ours, or a debug one: its exceptions cannot be saved."""
     name = _names.get(kernel)
-    if name is None:
+    if name is None or kernel.targetoptions.get("debug"):
         return None
     sources = _fingerprint(Path(kernel.py_func.__code__.co_filename).parent)
-    return Entry(hashlib.sha256(sources + f"{name} {argtypes} {target}".encode()).digest())
+    # The sources do not settle the options: numba takes some from the environment.
+    build = f"{name} {argtypes} {target} {kernel.targetoptions}"
+    return Entry(hashlib.sha256(sources + build.encode()).digest())
