@@ -179,6 +179,15 @@ def _twin(dispatcher: Any) -> Any:
     return _twins[dispatcher]
 
 
+def _as_written(index: Any, length: Any) -> Any:
+    """The index before numba wrapped it around. It wraps neither unsigned nor ``flat`` ones."""
+    match index:
+        case ir.SelectInstr(lhs=ir.Instruction(opname="add", operands=terms), rhs=written):
+            if set(terms) == {written, length}:
+                return written
+    return index
+
+
 def _check_bounds(context: Any, builder: Any, index: Any, length: Any, axis: Any = None) -> None:
     """Fault. numba's own check raises, which in most kernels ends the thread in silence."""
     kind = ir.FunctionType(ir.VoidType(), [_I32, _POINTER, _I64, _I64])
@@ -189,7 +198,7 @@ def _check_bounds(context: Any, builder: Any, index: Any, length: Any, axis: Any
     # Unsigned, so that an index that is still negative counts as huge.
     with builder.if_then(builder.icmp_unsigned(">=", index, length), likely=False):
         text = context.insert_string_const_addrspace(builder, place)
-        builder.call(fault, [_I32(Fault.BOUNDS.value), text, index, length])
+        builder.call(fault, [_I32(Fault.BOUNDS.value), text, _as_written(index, length), length])
         builder.unreachable()
 
 

@@ -202,9 +202,7 @@ def _stuck(workspace: _Workspace) -> Thread:
 def _describe(fault: Fault, launch: Launch, thread: Thread) -> str:
     if fault is Fault.BOUNDS:
         axis, _, source = ctypes.string_at(launch.place).decode().partition("\n")
-        # A negative index has been wrapped around by the time that it is checked.
-        index = launch.value - launch.limit if launch.value < 0 else launch.value
-        what = f"index {index} is out of bounds for {axis} with size {launch.limit}"
+        what = f"index {launch.value} is out of bounds for {axis} with size {launch.limit}"
         return f"{what} ({source})" if source else what
     if fault is Fault.MISALIGNED:
         return f"misaligned address: {launch.value:#x} is not a multiple of {launch.limit}"
