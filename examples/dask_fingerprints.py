@@ -8,6 +8,7 @@ its own CUDA_VISIBLE_DEVICES or TRIO_GPU_DEVICE. Needs dask[distributed].
 """
 
 import argparse
+import contextlib
 import sys
 import threading
 from concurrent.futures import Future
@@ -27,7 +28,7 @@ class GpuExecutor(WorkerPlugin):
     name = "trio_gpu"
 
     def setup(self, worker):
-        self.opened = Future()
+        self.opened, self.failure = Future(), None
         self.thread = threading.Thread(target=trio.run, args=[self.serve], daemon=True)
         self.thread.start()
 
@@ -37,15 +38,22 @@ class GpuExecutor(WorkerPlugin):
             async with trio_gpu.open_gpu_executor() as gpu:
                 self.opened.set_result(gpu)
                 await self.stop.wait()
-        except (trio_gpu.NoGpuError, ValueError) as error:
-            self.opened.set_exception(error)
+        except Exception as error:
+            self.failure = error
+            if not self.opened.done():
+                self.opened.set_exception(error)
 
     def call(self, async_fn, *args):
         gpu = self.opened.result()
-        return trio.from_thread.run(async_fn, gpu, *args, trio_token=self.token)
+        try:
+            return trio.from_thread.run(async_fn, gpu, *args, trio_token=self.token)
+        except (trio.RunFinishedError, trio.Cancelled) as error:
+            # A device fault has ended the executor, and Trio with it.
+            raise self.failure or error from None
 
     def teardown(self, worker):
-        if self.opened.exception() is None:
+        self.opened.exception()  # waits for `serve` to get going
+        with contextlib.suppress(trio.RunFinishedError):
             self.token.run_sync_soon(self.stop.set)
         self.thread.join()
 

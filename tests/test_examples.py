@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import trio_gpu
-from trio_gpu.testing import hold
+from trio_gpu.testing import hold, inject_fault
 
 from .crypto.hashing import noise, split, tree_hash
 
@@ -195,3 +195,36 @@ def test_dask_fingerprints(tmp_path):
     assert result.stdout.splitlines() == [
         f"{tree_hash(split(data, 4096)).hex()}  {tmp_path / name}" for name, data in files.items()
     ]
+
+
+@pytest.fixture
+def plugin():
+    pytest.importorskip("dask.distributed")
+    return load("dask_fingerprints").GpuExecutor()
+
+
+def test_a_dask_worker_whose_gpu_will_not_open_says_why(plugin, monkeypatch):
+    def broken():
+        raise trio_gpu.BrokenGpuError("an earlier fault")
+
+    monkeypatch.setattr(trio_gpu, "open_gpu_executor", broken)
+    plugin.setup(None)
+    plugin.thread.join()
+    assert plugin.opened.done(), "its tasks would wait for ever"
+    with pytest.raises(trio_gpu.BrokenGpuError, match="earlier"):
+        plugin.call(trio_gpu.GpuContext.synchronize)
+    plugin.teardown(None)
+
+
+def test_a_dask_worker_whose_gpu_has_failed_says_why(plugin, monkeypatch):
+    async def fail(gpu):
+        inject_fault(gpu)
+        await gpu.synchronize()
+
+    monkeypatch.setenv("TRIO_GPU_DEVICE", "cpu")
+    plugin.setup(None)
+    for async_fn in fail, trio_gpu.GpuContext.synchronize:
+        with pytest.raises(trio_gpu.BrokenGpuError, match="illegal address"):
+            plugin.call(async_fn)
+        plugin.thread.join()
+    plugin.teardown(None)
