@@ -10,7 +10,7 @@ from time import perf_counter
 from .. import GpuContext, Timeline, _timeline, open_gpu_executor
 from .._devices import discovery
 from .._timeline import text
-from .._timeline.rows import seconds
+from .._timeline.labels import seconds
 from .._timeline.spans import Section
 from .job import WAYS, Job, Way
 from .progress import working

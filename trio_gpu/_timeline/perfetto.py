@@ -6,7 +6,8 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
-from .rows import every_row, omissions, printable
+from .labels import omissions, printable
+from .rows import every_row
 from .spans import Section, Span
 
 

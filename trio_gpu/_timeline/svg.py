@@ -5,19 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from .rows import (
-    Bar,
-    Row,
-    bars,
-    columns,
-    few_rows,
-    longest,
-    omissions,
-    printable,
-    seconds,
-    shortened,
-    ticks,
-)
+from .labels import columns, omissions, printable, seconds, shortened
+from .rows import Bar, Row, bars, few_rows, longest, ticks
 from .spans import Section
 
 _WIDTH, _MARGIN = 900, 24

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .rows import Row, bars, columns, few_rows, longest, omissions, printable, seconds, shortened
+from .labels import columns, omissions, printable, seconds, shortened
+from .rows import Row, bars, few_rows, longest
 from .spans import Section
 
 _NAME = 24
