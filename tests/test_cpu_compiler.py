@@ -18,7 +18,7 @@ from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import intrinsic, overload
 
 from trio_gpu import NoGpuError
-from trio_gpu._devices.cpu.native import KernelFault, NativeKernel, compile_kernel
+from trio_gpu._devices.cpu.native import KernelFault, compile_kernel
 from trio_gpu._devices.cuda import toolkit
 
 I32 = ir.IntType(32)
@@ -326,16 +326,6 @@ def test_a_saved_kernel_runs_in_a_process_that_never_compiles(tallying, tmp_path
         print(count.value, native.static_shared_bytes, native.max_threads, compiler)
     """)
     assert output == "512 2048 256 False\n"
-
-
-def test_a_damaged_or_foreign_kernel_is_not_loaded(tallying, monkeypatch):
-    data = tallying.to_bytes()
-    for damaged in b"", data[:-1], data[:900] + bytes([data[900] ^ 1]) + data[901:]:
-        with pytest.raises(ValueError, match="damaged"):
-            NativeKernel.from_bytes(damaged)
-    monkeypatch.setattr("trio_gpu._devices.cpu.native._llvm.target_id", lambda: "another")
-    with pytest.raises(ValueError, match="another processor"):
-        NativeKernel.from_bytes(data)
 
 
 def applying(function, **options):

@@ -57,6 +57,15 @@ async def test_other_sources_miss(folder, compiles, monkeypatch):
     assert await compiles()
 
 
+async def test_another_processor_misses(gpu, folder, compiles, monkeypatch):
+    await compiles()
+    if gpu.device.kind == "cpu":
+        monkeypatch.setattr("trio_gpu._devices.cpu.native.target_id", lambda: "another")
+    else:
+        monkeypatch.setattr(gpu._lane.host.device, "_target", "another")
+    assert await compiles()
+
+
 async def test_numbas_debugging_settings_neither_use_nor_spoil_an_entry(folder, compiles):
     """NUMBA_OPT=0 and NUMBA_CUDA_DEBUGINFO=1 give our kernels these options."""
     assert [await compiles(opt=False) for _ in range(2)] == [True, False]

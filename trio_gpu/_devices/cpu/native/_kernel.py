@@ -8,7 +8,6 @@ import json
 import math
 import mmap
 import os
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -168,25 +167,18 @@ class NativeKernel:
         if self._exceptions is not None:
             raise ValueError("a debug=True kernel cannot be saved: its exceptions are live objects")
         header = {
-            "target": _llvm.target_id(),
             "code_bytes": len(self._code),
             "parameter_count": self._parameter_count,
             "static_shared_bytes": self.static_shared_bytes,
             "max_threads": self.max_threads,
         }
-        body = json.dumps(header).encode() + b"\n" + self._code + self._scheduler
-        return zlib.crc32(body).to_bytes(4) + body
+        return json.dumps(header).encode() + b"\n" + self._code + self._scheduler
 
     @classmethod
     def from_bytes(cls, data: bytes) -> NativeKernel:
-        """Raises `ValueError` for data that is damaged, or was made for another target."""
-        body = data[4:]
-        if not body or zlib.crc32(body).to_bytes(4) != data[:4]:
-            raise ValueError("the saved kernel is damaged: compile it again")
-        text, _, objects = body.partition(b"\n")
+        """Trusts `data`: the kernel cache sees to it that it is whole, and for this target."""
+        text, _, objects = data.partition(b"\n")
         header = json.loads(text)
-        if header.pop("target") != _llvm.target_id():
-            raise ValueError("the saved kernel is for another processor or compiler")
         size = header.pop("code_bytes")
         return cls(code=objects[:size], scheduler=objects[size:], **header)
 
