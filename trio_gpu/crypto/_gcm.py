@@ -107,9 +107,10 @@ class AESGCM:
     async def _one(
         self, gpu: GpuContext, nonce: object, data: object, extra: object, out: object, growth: int
     ) -> Any:
+        """`growth` is how much longer a result is than its message: negative for decryption."""
         check_length(size_of(gpu, nonce, "nonce"))
         extra = _NOTHING if extra is None else extra
-        size_of(gpu, extra, "associated_data")
+        size_of(gpu, extra, "associated_data")  # refuses a wrong type before anything is queued
         size = size_of(gpu, data, "data")
         _check_size(size, growth)
         if size + growth < 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -43,6 +43,8 @@ class Job:
     forged: NDArray[np.bool] | None = None
 
     def part(self, span: slice) -> Job:
+        if span.stop - span.start == self.messages.count:
+            return self
         growth = TAG_BYTES if self.forged is None else -TAG_BYTES
         start, stop = (self.messages.start(n) + n * growth for n in (span.start, span.stop))
         return Job(
@@ -53,6 +55,12 @@ class Job:
             self.target[start:stop],
             None if self.forged is None else self.forged[span],
         )
+
+    def pieces(self, max_bytes: int, max_count: int) -> Iterator[Job]:
+        """Cut it as `Messages.spans` does, by both the messages and their associated data."""
+        for span in self.messages.spans(max_bytes, max_count):
+            for within in self.associated.part(span).spans(max_bytes, max_count):
+                yield self.part(slice(span.start + within.start, span.start + within.stop))
 
     def fits(self, size: int) -> bool:
         """Whether nothing larger than `size` has to cross the link."""
@@ -78,12 +86,9 @@ async def run(gpu: GpuContext, job: Job) -> None:
 
     short: list[Job] = []
     long: list[Job] = []
-    for span in job.messages.spans(size, most):
-        for within in job.associated.part(span).spans(size, most):
-            both = slice(span.start + within.start, span.start + within.stop)
-            piece = job if within.stop - within.start == count else job.part(both)
-            (long if piece.messages.count == 1 and not piece.fits(size) else short).append(piece)
-    if short or not long:
+    for piece in job.pieces(size, most):
+        (long if piece.messages.count == 1 and not piece.fits(size) else short).append(piece)
+    if short or count == 0:  # an empty batch is a checkpoint too
         await each_piece(gpu, short, _at_once, Job.cost)
     # Each of these uses all the pipeline's lanes by itself.
     for piece in long:
@@ -138,11 +143,11 @@ async def _decrypt(
     target: Buffer,
     forged: NDArray[np.bool],
 ) -> None:
-    # A small result comes down with its verdicts, in one wait.
-    shared = isinstance(target, np.ndarray) and target.size <= INLINE_BYTES
-    report = await gpu.empty(forged.size + (target.size if shared else 0), np.uint8)
+    # A small result comes down in the same array as its verdicts, in one wait.
+    in_report = isinstance(target, np.ndarray) and target.size <= INLINE_BYTES
+    report = await gpu.empty(forged.size + (target.size if in_report else 0), np.uint8)
     verdicts = report[report.size - forged.size :]
-    plain = report[: target.size] if shared else await _output_for(gpu, target)
+    plain = report[: target.size] if in_report else await _output_for(gpu, target)
     await launch_together(
         gpu,
         *opening,
@@ -154,7 +159,7 @@ async def _decrypt(
     fetched = await gpu.to_host(report)
     forged[:] = fetched[-forged.size :]
     if isinstance(target, np.ndarray):
-        if shared:
+        if in_report:
             target[:] = fetched[: target.size]
         else:
             await gpu.to_host(plain, out=target)

@@ -1,4 +1,4 @@
-"""Galois/Counter Mode (SP 800-38D, section 7) for a batch of messages, in four kernels.
+"""Galois/Counter Mode (SP 800-38D, section 7) for a batch of messages.
 
     encryption: begin, gctr, ghash, write_tags
     decryption: begin, ghash, compare_tags, gctr
@@ -51,7 +51,7 @@ FIRST_MESSAGE_TASK = 96
 GCTR_ROOM = 1
 #: On ghash's line a step is a block. Adding up a warp's lanes costs about as much as this many.
 GHASH_ROOM = 256
-#: In a block of ghash. With more, `multiply` would not fit in a thread's registers.
+#: The most warps in a block of ghash. With more, `multiply` would run out of registers.
 GHASH_WARPS = 16
 
 
@@ -240,7 +240,10 @@ def _swap(word: Any, distance: int) -> Any:
 @cached("gcm_ghash")
 @cuda.jit(launch_bounds=32 * GHASH_WARPS)
 def ghash(secrets: Any, count: int, data: Any, extents: Any, gap: int, following: Any) -> None:
-    """Add a string to each message's sum. `following` measures what comes before the lengths."""
+    """Add a string to each message's sum.
+
+    `following` has the extents of all that is hashed between that string and the lengths.
+    """
     table = cuda.shared.array(0, np.uint8)
     fill_table(table, load_block(secrets, H_32_AT))
     halves = secrets.view(np.uint64)
