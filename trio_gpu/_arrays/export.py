@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from .._runtime.lane import Lane
     from .device_array import DeviceArray
 
+#: CUDA's legacy default stream, as both DLPack and the CUDA Array Interface name it.
 DEFAULT_STREAM = 1
+#: In place of a stream, asks a DLPack producer to order nothing.
 NO_ORDERING = -1
 
 
@@ -40,7 +42,10 @@ class Lender:
 
 
 def _lend(array: DeviceArray) -> list[Lane]:
-    """The lanes whose work may still touch it."""
+    """Ready an array for use by others, and return the lanes whose work may still touch it.
+
+    Once dropped, its memory will wait for work launched by hand. Buffered work is sent now.
+    """
     host, block = array._host, array._block
     if isinstance(block, Block):
         block.on_drop = host.quarantine

@@ -120,6 +120,7 @@ def lives_on(host: Host, value: Any) -> bool:
     elif library == "cupy":
         kind, index = "cuda", value.data.device_id if value.size else info.index
     elif hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__dlpack__"):
+        # As the last case below, but asking the class spares building the interface.
         kind, index = "cuda", info.index
     elif isinstance(value, np.ndarray | np.generic):
         # numba's mapped and managed arrays are both.

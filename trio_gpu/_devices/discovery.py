@@ -15,7 +15,7 @@ from .interface import Device
 
 class Choice(NamedTuple):
     kind: str
-    index_: int = 0
+    index_: int = 0  # a tuple has an `index` method already
 
 
 def parse(device: object) -> Choice:

@@ -291,8 +291,8 @@ def _c_declarations() -> Iterator[str]:
 
 @functools.cache
 def _generated() -> dict[str, _Function]:
-    families = _registers, _synchronization, _memory, _integers, _arithmetic, _float16
-    return {function.name: function for each in (*families, _mathematics) for function in each()}
+    families = _registers, _synchronization, _memory, _integers, _arithmetic, _float16, _mathematics
+    return {function.name: function for family in families for function in family()}
 
 
 @functools.cache

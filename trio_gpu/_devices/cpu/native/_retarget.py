@@ -112,12 +112,12 @@ class Retargeter:
         for function in module.functions:
             if not function.is_declaration:
                 lines.extend(self._function(function, shared))
-            elif self._is_foreign(function):
+            elif self._needs_no_stand_in(function):
                 lines.append(str(function))
         return "\n".join([*lines, *self._declarations(), *module._get_metadata_lines()])
 
-    def _is_foreign(self, declaration: Any) -> bool:
-        """Is it defined by another of the kernel's modules, by LLVM or by the C library?"""
+    def _needs_no_stand_in(self, declaration: Any) -> bool:
+        """Is it defined by one of the kernel's modules, by LLVM or by the C library?"""
         name = _host_name(declaration.name)
         is_print = name == PRINTF and declaration.ftype.var_arg
         return bool(name in self._defined or name.startswith("llvm.") or is_print)
@@ -236,7 +236,7 @@ class Retargeter:
         if callee is call.function:
             needed = f"i64 {self._recursion_bytes}"
             return f"{self._call('check.stack', needed)}\n{call}"
-        if self._is_foreign(callee):
+        if self._needs_no_stand_in(callee):
             return str(call)
         name = _host_name(callee.name)
         if _library.signatures().get(name) != (result, tuple(_kind(a.type) for a in call.args)):
