@@ -9,7 +9,16 @@ import numpy as np
 
 from ._aes import Key, read_data_and_out
 from ._gcm_flow import Job, run
-from ._inputs import INLINE_BYTES, Buffer, host_work, layout, new_bytes, read_data, size_of
+from ._inputs import (
+    INLINE_BYTES,
+    OBJECT_COST,
+    Buffer,
+    host_work,
+    layout,
+    new_bytes,
+    read_data,
+    size_of,
+)
 from ._kernels.gcm import TAG_BYTES
 from ._messages import Messages, Offsets, is_sequence, read_messages
 from ._nonces import check_length, read_nonces
@@ -19,8 +28,6 @@ if TYPE_CHECKING:
 
 #: SP 800-38D, section 5.2.1.1. Beyond it the 32-bit counter would come round again.
 _LONGEST_PLAINTEXT = 2**36 - 32
-#: Making one Python object takes about as long as copying this many bytes.
-_OBJECT_COST = 1024
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -165,7 +172,7 @@ class AESGCM:
         if width is not None:
             return target.reshape((count, max(width + growth, 0)))
         assert messages.offsets is not None
-        cost = count * _OBJECT_COST + (size if isinstance(target, np.ndarray) else 0)
+        cost = count * OBJECT_COST + (size if isinstance(target, np.ndarray) else 0)
         return await host_work(gpu, cost, _split, target, messages.offsets, growth)
 
 

@@ -19,6 +19,8 @@ Buffer: TypeAlias = "HostBytes | DeviceArray"
 
 #: The most bytes that are copied on the event loop's own thread.
 INLINE_BYTES = 1 << 20
+#: Making or reading one Python object takes about as long as copying this many bytes.
+OBJECT_COST = 1024
 _NUMBER_FORMATS = frozenset("bBhHiIlLqQefd")
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .. import _library
 from ._inputs import (
     INLINE_BYTES,
+    OBJECT_COST,
     Buffer,
     HostBytes,
     check_context,
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 Offsets: TypeAlias = NDArray[np.int64]
 
-#: Looking at one Python object takes about as long as copying this many bytes.
-_OBJECT_COST = 1024
 #: Python objects handled in one call, which holds the GIL throughout.
 _OBJECTS_AT_ONCE = 4096
 #: Offsets checked in one step, so that the passes over them hit the cache.
@@ -129,7 +128,7 @@ async def read_messages(
 
 
 async def _read_sequence(gpu: GpuContext, items: tuple[Any, ...], name: str) -> Messages:
-    cost = len(items) * _OBJECT_COST
+    cost = len(items) * OBJECT_COST
     parts, offsets, longest, on_device = await host_work(gpu, cost, _measure, gpu, items, name)
     total = int(offsets[-1])
     data: Buffer

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import platform
@@ -14,9 +13,6 @@ from .. import host_memory, kernel_cache, signatures
 from ..interface import Device, DeviceInfo, Kernel, Memory, QueueGroup, Step
 from . import native
 from .queue import CpuQueues
-
-#: An H100's limit, so that a launch which works here works there.
-_SHARED_BYTES = 227 * 1024
 
 
 class _HostMemory(Memory):
@@ -52,7 +48,7 @@ class _CpuKernel(Kernel):
     def __init__(self, name: str, pack: Callable[..., bytes], code: native.NativeKernel) -> None:
         self.name, self.pack, self.native = name, pack, code
         self.max_threads = code.max_threads
-        self.max_shared_bytes = _SHARED_BYTES - code.static_shared_bytes
+        self.max_shared_bytes = native.MAX_SHARED_BYTES - code.static_shared_bytes
 
     def load(self) -> None:
         pass
@@ -74,11 +70,9 @@ class CpuDevice(Device):
     def compile(self, kernel: Any, kinds: Sequence[Hashable]) -> Kernel:
         argtypes, pack = signatures.resolve(kernel, kinds)
         entry = kernel_cache.entry(kernel, argtypes, native.target_id())
-        code = None
         if entry is not None and (saved := entry.read()) is not None:
-            with contextlib.suppress(ValueError):
-                code = native.NativeKernel.from_bytes(saved)
-        if code is None:
+            code = native.NativeKernel.from_bytes(saved)
+        else:
             code = native.compile_kernel(kernel, argtypes)
             if entry is not None:
                 entry.write(code.to_bytes())

@@ -16,9 +16,10 @@ from __future__ import annotations
 from typing import Any
 
 from ._kernel import KernelFault, NativeKernel
+from ._layout import MAX_SHARED_BYTES
 from ._llvm import target_id
 
-__all__ = ["KernelFault", "NativeKernel", "compile_kernel", "target_id"]
+__all__ = ["MAX_SHARED_BYTES", "KernelFault", "NativeKernel", "compile_kernel", "target_id"]
 
 
 def compile_kernel(dispatcher: Any, argtypes: tuple[Any, ...]) -> NativeKernel:

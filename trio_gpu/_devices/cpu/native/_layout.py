@@ -17,6 +17,7 @@ ENTRY = "kernel.entry"
 
 MAX_THREADS = 1024
 WARP_SIZE = 32
+#: An H100's limit, so that a launch which works here works there.
 MAX_SHARED_BYTES = 227 * 1024
 MAX_LOCAL_BYTES = 512 * 1024
 SHARED_ALIGNMENT = 1024
