@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 #: So many tasks at once make it worth buffering their work.
 _MANY = 16
-#: A queue stops buffering after so many rounds without work.
+#: A queue stops buffering after so many rounds without work. A crowd that has just been released
+#: gets longer, since it takes up to three to come back with its next call.
 _IDLE_ROUNDS = 3
+_ROUNDS_TO_ARRIVE = 5
 
 
 class Crowd:
@@ -84,7 +86,7 @@ class Crowd:
         """About so many tasks will soon queue work."""
         lane = self._lane
         if tasks >= _MANY and lane.queue.start_buffering():
-            self._buffered_rounds = _IDLE_ROUNDS
+            self._buffered_rounds = _ROUNDS_TO_ARRIVE
             lane.scheduler.attend(lane)
 
     def step(self) -> bool:
