@@ -126,6 +126,10 @@ async def test_a_context_refuses_another_threads_loop_and_goes_on(gpu):
     await small_job(gpu)
 
 
+def test_a_run_that_is_torn_down_leaves_the_device_usable(gpu_device):
+    run_program("torn_run.py", gpu_device)
+
+
 def test_a_context_of_an_earlier_run_is_closed(gpu_device):
     async def leak():
         async with open_gpu_executor(gpu_device) as gpu:

@@ -7,11 +7,12 @@ at `closed` just before they queue anything, and wait in Trio instead.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 
 import trio
+
+from .loops import call_soon
 
 #: A loop that does not answer by then is not running tasks, so it is not about to launch.
 _ANSWER_TIME = 0.05
@@ -32,8 +33,7 @@ class Gate:
         """A task on another loop may have looked just before it closed: let it finish its step."""
         for token in set(self.listeners.copy().values()) - {closer}:
             seen = threading.Event()
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(seen.set)
+            if call_soon(token, seen.set):
                 seen.wait(_ANSWER_TIME)
 
     def open(self) -> None:

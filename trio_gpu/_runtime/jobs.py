@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 from collections.abc import Callable, Hashable
@@ -10,6 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
+
+from .loops import call_soon
 
 if TYPE_CHECKING:
     from .host import Host
@@ -73,8 +74,7 @@ class Jobs:
                     gate.open()
 
         def deliver(_: object) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._finish, job, key)
+            call_soon(self._token, self._finish, job, key)
 
         if exclusive:
             gate.close()

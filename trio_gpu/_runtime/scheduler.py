@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,6 +28,7 @@ from .allocator import Allocator
 from .host import Host
 from .jobs import Jobs
 from .lane import Counters, Lane
+from .loops import call_soon
 from .pool import SEGMENT
 
 if TYPE_CHECKING:
@@ -142,18 +142,14 @@ class Scheduler:
         if self._for_room or self.host.dropped:
             self._wake()
 
-    def _from_thread(self, fn: Callable[..., None], *args: object) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(fn, *args)
-
     def attend_from_thread(self, lane: Lane) -> None:
-        self._from_thread(self.attend, lane)
+        call_soon(self._token, self.attend, lane)
 
     def nudge_from_thread(self) -> None:
-        self._from_thread(self.nudge)
+        call_soon(self._token, self.nudge)
 
     def _gate_opened(self) -> None:
-        self._from_thread(self._resume)
+        call_soon(self._token, self._resume)
 
     def _resume(self) -> None:
         self.attention.update(dict.fromkeys(self.gated))
