@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, TypeVar
 
 from ._arrays import export, foreign, on_host
@@ -13,6 +14,7 @@ from ._calls.launching import Call
 from ._context import GpuContext
 from ._devices import kernel_cache
 from ._devices.interface import DeviceFault
+from ._runtime.scheduler import Scheduler
 
 __all__ = [
     "Call",
@@ -33,6 +35,14 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+
+
+def _scheduler(gpu: GpuContext) -> Scheduler:
+    """For what tasks may wait on, which no other loop's may. Clean-up needs it after a close."""
+    lane = gpu._lane
+    if get_ident() != lane.scheduler.thread:
+        raise lane.refusal()
+    return lane.scheduler
 
 
 def is_on_device(gpu: GpuContext, value: object) -> bool:
@@ -72,7 +82,7 @@ def multiprocessors(gpu: GpuContext) -> int:
 
 def executor_of(gpu: GpuContext) -> object:
     """The same for all the contexts of one executor, and fit for a weak reference."""
-    return gpu._lane.scheduler
+    return _scheduler(gpu)
 
 
 def memory_limit(gpu: GpuContext) -> int | None:
@@ -96,7 +106,7 @@ def follow(gpu: GpuContext, fork: GpuContext) -> None:
 
 async def in_thread(gpu: GpuContext, fn: Callable[..., T], *args: object) -> T:
     """For host work that is too long for the loop. Cancellation waits for it."""
-    jobs = gpu._lane.scheduler.jobs
+    jobs = _scheduler(gpu).jobs
     return await jobs.in_thread(jobs.copiers, fn, *args)
 
 

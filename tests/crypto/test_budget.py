@@ -1,11 +1,13 @@
 """Concurrent calls under a memory limit take turns."""
 
+import numpy as np
 import pytest
 import trio
 import trio.testing
+from programs.common import HANG
 
 from trio_gpu import crypto, open_gpu_executor
-from trio_gpu.crypto._budget import Budget
+from trio_gpu.crypto._budget import Budget, budget_of
 from trio_gpu.testing import hold
 
 from .ciphers import COUNTER, KEY, NONCE, ctr, seal
@@ -72,3 +74,18 @@ async def test_a_stalled_executor_leaves_another_its_own_budget(gpu_device):
                 nursery.start_soon(encrypt, stalled)
             await trio.testing.wait_all_tasks_blocked()
             assert await encrypt(other) == ctr(data)
+
+
+@pytest.mark.parametrize("shared", ["the budget", "the copying threads"])
+async def test_another_threads_loop_is_refused_before_it_waits(gpu_device, shared):
+    async def intrude():
+        data = noise(1000) if shared == "the budget" else np.zeros((2000, 1000), np.uint8).T
+        with trio.fail_after(HANG), pytest.raises(RuntimeError, match="another thread"):
+            await crypto.aes_ctr(gpu, KEY, COUNTER, data)
+
+    async with open_gpu_executor(gpu_device, memory_limit=1 << 18) as gpu:
+        budget, copiers = budget_of(gpu), gpu._lane.scheduler.jobs.copiers
+        await budget.reserve(budget.total)
+        copiers.total_tokens = 1
+        async with copiers:
+            await trio.to_thread.run_sync(trio.run, intrude)
