@@ -246,7 +246,7 @@ async def test_an_abandoned_forks_exception_still_breaks_the_executor(gpu_device
 
 # Real faults, each of which ends CUDA for its process.
 
-SCENES = ["crowd", "no_waiter", "by_hand"]
+SCENES = ["crowd", "no_waiter", "long_wait", "by_hand"]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import trio
-from programs.common import HANG, ONE, bump, busy_threads, until, warm_counter
+from programs.common import HANG, ONE, bump, busy_threads, run_program, until, warm_counter
 
 from trio_gpu import BrokenGpuError, open_gpu_executor
 from trio_gpu._runtime import watcher
@@ -91,3 +91,7 @@ async def test_a_fault_ends_a_wait_whose_bell_never_rings(monkeypatch):
                 nursery.start_soon(gpu.synchronize)
                 await until(asleep.is_set)
                 inject_fault(gpu)
+
+
+def test_a_pending_bell_deadlocks_no_load_no_free_and_no_exit(gpu_device):
+    run_program("pending_bell.py", gpu_device)

@@ -57,6 +57,17 @@ async def no_waiter(device):
             await gpu.launch(bump, await warm_counter(gpu), FAR, **ONE)
 
 
+async def long_wait(device):
+    """The wait has a bell, which will never ring."""
+    with pytest.raises(BrokenGpuError, match="in flight: bump"):
+        async with open_gpu_executor(device) as gpu, trio.open_nursery() as nursery:
+            array = await warm_counter(gpu)
+            with hold(gpu):
+                await gpu.launch(bump, array, FAR, **ONE)
+                nursery.start_soon(gpu.synchronize)
+                await until(lambda: any(fence.has_bell for fence in gpu._lane.fences))
+
+
 async def by_hand(device):
     """The executor knows of no work at all. A second one, which did nothing wrong, breaks too."""
     with pytest.raises(BrokenGpuError, match="none of ours"):
@@ -86,7 +97,8 @@ async def afterwards(device):
 if __name__ == "__main__":
     begin()
     device, scene = sys.argv[1:]
-    trio.run({"crowd": crowd, "no_waiter": no_waiter, "by_hand": by_hand}[scene], device)
+    scenes = {fn.__name__: fn for fn in (crowd, no_waiter, long_wait, by_hand)}
+    trio.run(scenes[scene], device)
     if device != "cpu":
         trio.run(afterwards, device)
     finish()
