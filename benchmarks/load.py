@@ -6,6 +6,7 @@ import random
 import resource
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import trio
@@ -21,6 +22,10 @@ def resident_bytes():
         return int(file.read().split()[1]) * resource.getpagesize()
 
 
+def check_job(values, number):
+    check(values.tobytes() == np.int32(number + 1).tobytes() * 1024, f"job {number}")
+
+
 async def job(gpu, number):
     values = np.full(1024, number, np.int32)
     if number % 4:
@@ -29,10 +34,19 @@ async def job(gpu, number):
         x = await gpu.to_device(values)
         await gpu.launch(increment, x, grid=4, block=256)
         values = await gpu.to_host(x)
-    check(values.tobytes() == np.int32(number + 1).tobytes() * 1024, f"job {number}")
+    check_job(values, number)
 
 
-async def crowd(gpu, tasks):
+async def job_without_gpu(gpu, number):
+    """What so many tasks and arrays cost Trio and Python alone."""
+    values = np.full(1024, number, np.int32)
+    await trio.lowlevel.checkpoint()
+    values += 1
+    await trio.lowlevel.checkpoint()
+    check_job(values, number)
+
+
+async def crowd(gpu, tasks, job=job):
     before, start = resident_bytes(), time.perf_counter()
     peak = before
 
@@ -91,7 +105,8 @@ async def soak(gpu, jobs):
 async def child(device, name, count):
     async with trio_gpu.open_gpu_executor(device) as gpu:
         await job(gpu, 0)
-        print(json.dumps(await {"crowd": crowd, "soak": soak}[name](gpu, int(count))))
+        loads = {"crowd": crowd, "plain": partial(crowd, job=job_without_gpu), "soak": soak}
+        print(json.dumps(await loads[name](gpu, int(count))))
 
 
 async def in_child(gpu, name, count):
@@ -109,6 +124,8 @@ async def measure(gpu, report, quick):
     for what, key in (("time", "us"), ("memory", "bytes")):
         ratio = results[1][key] / results[0][key] if results[0][key] else math.inf
         report.add(f"{what} per task, {many:,} tasks / {few:,}", ratio, "x", at_most=1.5)
+    plain = [(await in_child(gpu, "plain", tasks))["us"] for tasks in (few, many)]
+    report.add(f"time per task, {many:,} tasks / {few:,}, Trio alone", plain[1] / plain[0], "x")
 
     jobs = 2000 if quick else 1_000_000
     result = await in_child(gpu, "soak", jobs)
