@@ -10,7 +10,7 @@ from .. import _library
 from ._aes import Key, read_data_and_out, table_call
 from ._inputs import host_view, size_of
 from ._kernels import ctr
-from ._pipeline import deliver, each_piece, on_device, piece_size, spans
+from ._pipeline import deliver, each_piece, on_device, output_for, piece_size, spans
 
 if TYPE_CHECKING:
     from .. import GpuContext
@@ -39,12 +39,10 @@ async def aes_ctr(
 
     async def work(gpu: GpuContext, span: slice) -> None:
         piece, destination = await on_device(gpu, source[span]), target[span]
-        if not isinstance(destination, np.ndarray):
-            output = destination
-        elif isinstance(source, np.ndarray):
+        if isinstance(source, np.ndarray) and isinstance(destination, np.ndarray):
             output = piece  # our own upload
         else:
-            output = await gpu.empty(piece.size, np.uint8)
+            output = await output_for(gpu, destination)
         halves = tuple(map(np.uint64, divmod((first + span.start // 16) % 2**128, 2**64)))
         groups = piece.size // ctr.GROUP_BYTES + 1
         call = table_call(gpu, ctr.aes_ctr, groups, *expanded.arguments, halves, piece, output)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,14 +12,13 @@ from .. import _library
 from ._inputs import Buffer, HostBytes, address
 from ._kernels.sha256 import NO_TAG, hash_ragged, hash_rows
 from ._kernels.sha256_rounds import DIGEST_BYTES, INITIAL_STATE
+from ._launches import THREADS, launch_over
 from ._messages import Messages
 from ._pipeline import deliver, each_piece, host_bytes, on_device, piece_size
 
 if TYPE_CHECKING:
     from .. import DeviceArray, GpuContext
 
-#: One warp for each of a multiprocessor's schedulers, so that small batches spread out evenly.
-THREADS = 128
 #: Blocks of `hash_ragged` on a multiprocessor. With more, each thread would get fewer messages,
 #: and more of the time would go by with the last few running alone.
 RAGGED_BLOCKS = 4
@@ -49,11 +48,6 @@ class Scheme:
 
 
 PLAIN = Scheme()
-
-
-def launch_over(count: int, kernel: Any, *args: object) -> _library.Call:
-    """A launch with a thread for each of `count` things."""
-    return _library.Call(kernel, args, -(-count // THREADS), THREADS)
 
 
 def rows_launch(

@@ -19,7 +19,7 @@ from ._gcm_launches import Extents, Launches
 from ._inputs import INLINE_BYTES, Buffer, host_work
 from ._kernels.gcm import TAG_BYTES, secrets_size
 from ._messages import Messages
-from ._pipeline import deliver, each_piece, host_bytes, on_device, piece_size, spans
+from ._pipeline import deliver, each_piece, host_bytes, on_device, output_for, piece_size, spans
 
 if TYPE_CHECKING:
     from .. import DeviceArray, GpuContext
@@ -110,10 +110,6 @@ async def _at_once(gpu: GpuContext, job: Job) -> None:
         await _decrypt(gpu, launches, calls, extents, source, job.target, job.forged)
 
 
-async def _output_for(gpu: GpuContext, target: Buffer) -> DeviceArray:
-    return await gpu.empty(target.size, np.uint8) if isinstance(target, np.ndarray) else target
-
-
 async def _encrypt(
     gpu: GpuContext,
     launches: Launches,
@@ -122,7 +118,7 @@ async def _encrypt(
     source: DeviceArray,
     target: Buffer,
 ) -> None:
-    sealed = await _output_for(gpu, target)
+    sealed = await output_for(gpu, target)
     await launch_together(
         gpu,
         *opening,
@@ -147,7 +143,7 @@ async def _decrypt(
     in_report = isinstance(target, np.ndarray) and target.size <= INLINE_BYTES
     report = await gpu.empty(forged.size + (target.size if in_report else 0), np.uint8)
     verdicts = report[report.size - forged.size :]
-    plain = report[: target.size] if in_report else await _output_for(gpu, target)
+    plain = report[: target.size] if in_report else await output_for(gpu, target)
     await launch_together(
         gpu,
         *opening,
@@ -207,7 +203,7 @@ async def _encrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
 
     async def encrypt(gpu: GpuContext, span: slice) -> None:
         piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
-        output = await _output_for(gpu, target)
+        output = await output_for(gpu, target)
         gctr = launches.gctr(launches.each(piece.size), piece, output, bytes_before=span.start)
         await launch_together(gpu, gctr, _add_piece(launches, output, length - span.stop))
         await deliver(gpu, output, target)
@@ -253,7 +249,7 @@ async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
 
     async def decrypt(gpu: GpuContext, span: slice) -> None:
         piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
-        output = await _output_for(gpu, target)
+        output = await output_for(gpu, target)
         marker, marking = await start_mark(gpu, piece)
         mark = await gpu.to_device(marks[span.start // size])
         changed, extents = await gpu.empty(1, np.uint8), launches.each(piece.size)

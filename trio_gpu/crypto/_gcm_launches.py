@@ -10,6 +10,7 @@ from .._library import Call
 from ._aes import Key, table_call
 from ._kernels import gcm
 from ._kernels.ctr import GROUP_BYTES
+from ._launches import launch_over
 from ._messages import Messages
 from ._pipeline import on_device
 
@@ -117,11 +118,11 @@ class Launches:
 
     def write_tags(self, sealed: DeviceArray, extents: Extents) -> Call:
         args = self._secrets, self._count, sealed, extents.argument
-        return Call(gcm.write_tags, args, -(-self._count // 128), 128)
+        return launch_over(self._count, gcm.write_tags, *args)
 
     def compare_tags(self, sealed: DeviceArray, extents: Extents, forged: DeviceArray) -> Call:
         args = self._secrets, self._count, sealed, extents.argument, forged
-        return Call(gcm.compare_tags, args, -(-self._count // 128), 128)
+        return launch_over(self._count, gcm.compare_tags, *args)
 
     def wipe(self) -> Call:
-        return Call(gcm.wipe, (self._secrets,), -(-self._secrets.size // (16 * 128)), 128)
+        return launch_over(self._secrets.size // 16, gcm.wipe, self._secrets)

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .. import _library
-from ._digests import PLAIN, Scheme, hash_one, launch_over, piece_cost, piece_limits, rows_launch
+from ._digests import PLAIN, Scheme, hash_one, piece_cost, piece_limits, rows_launch
 from ._inputs import HostBytes
 from ._kernels.sha256 import LEAF_TAG, hash_level
 from ._kernels.sha256_rounds import DIGEST_BYTES
+from ._launches import launch_over
 from ._messages import Messages, read_chunks
 from ._pipeline import deliver, each_piece, on_device, spans
 

@@ -52,6 +52,11 @@ async def on_device(gpu: GpuContext, buffer: Buffer) -> DeviceArray:
     return await gpu.to_device(buffer) if isinstance(buffer, np.ndarray) else buffer
 
 
+async def output_for(gpu: GpuContext, target: Buffer) -> DeviceArray:
+    """The target itself if it is on the device, else room there from which to `deliver` to it."""
+    return await gpu.empty(target.size, np.uint8) if isinstance(target, np.ndarray) else target
+
+
 async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:
     """Wait, in one checkpoint, until `target` holds `result`. They may be the same object."""
     if isinstance(target, np.ndarray):

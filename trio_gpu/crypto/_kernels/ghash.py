@@ -13,9 +13,17 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from .intrinsics import Table, Word, device_function, load_block, store_block, unrolled, xor_each
+from .intrinsics import (
+    Table,
+    Word,
+    device_function,
+    load_block,
+    shift_right,
+    store_block,
+    unrolled,
+    xor_each,
+)
 
-TABLE_BYTES = 256 * 256
 ZERO = (np.uint32(0),) * 4
 
 
@@ -47,11 +55,6 @@ def _carryless(a: list[Word], b: list[Word]) -> list[Word]:
     return low[:half] + _add(low[half:] + high[:half], middle) + high[half:]
 
 
-def _shift_right(number: list[Word], bits: int) -> list[Word]:
-    above: list[Word | int] = [*number[1:], 0]
-    return [word.funnel_right(high, bits) for word, high in zip(number, above, strict=True)]
-
-
 def _reverse_bytes(words: list[Word]) -> list[Word]:
     return [word.byteswap() for word in reversed(words)]
 
@@ -61,11 +64,11 @@ def multiply(a: list[Word], b: list[Word]) -> list[Word]:
     # As a big-endian number, a block has x^0 in its top bit, and shifting right multiplies by x.
     # The product has 255 bits, so it takes a shift left to put x^0 at the top again.
     product = _carryless(_reverse_bytes(a), _reverse_bytes(b))
-    product = [product[0] << 1, *_shift_right(product, 31)[:-1]]
+    product = [product[0] << 1, *shift_right(product, 31)[:-1]]
     excess, result = product[:4], product[4:]
     # x^128 = 1 + x + x^2 + x^7. What these shifts will push out is excess too, so add it first.
     excess[3] ^= excess[0] << 31 ^ excess[0] << 30 ^ excess[0] << 25
-    return _reverse_bytes(_add(result, excess, *(_shift_right(excess, n) for n in (1, 2, 7))))
+    return _reverse_bytes(_add(result, excess, *(shift_right(excess, n) for n in (1, 2, 7))))
 
 
 @device_function
@@ -85,7 +88,7 @@ def power(base: Any, exponent: int) -> Any:
 
 @device_function
 def fill_table(table: Any, factor: Any) -> None:
-    """Fill `TABLE_BYTES` of shared memory for `horner`. Every thread must call it.
+    """Fill `aes.TABLE_BYTES` of shared memory for `horner`. Every thread must call it.
 
     At `256 * value + 16 * place` goes the factor times the block that has `value` in byte `place`
     and zeros elsewhere. Only single bits need multiplying: the other entries are sums of those.

@@ -292,10 +292,15 @@ def load_bytes(array: Any, offset: int, count: int) -> Any:
     return first_bytes(straddle(low, high, skip), count)
 
 
+def shift_right(number: list[Word], bits: int) -> list[Word]:
+    """By less than a word. The number's low word comes first."""
+    above: list[Word | int] = [*number[1:], 0]
+    return [word.funnel_right(high, bits) for word, high in zip(number, above, strict=True)]
+
+
 @unrolled
 def _drop_byte(block: list[Word]) -> list[Word]:
-    above: list[Word | int] = [*block[1:], 0]
-    return [word.funnel_right(high, 8) for word, high in zip(block, above, strict=True)]
+    return shift_right(block, 8)
 
 
 @device_function
