@@ -1,28 +1,21 @@
 import io
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import trio
+from programs.common import environment
 
-import trio_gpu
 from trio_gpu import crypto
 from trio_gpu._cli import demo, job, main, progress, reference
 from trio_gpu._devices import discovery
 from trio_gpu.testing import inject_fault
 
 COMMAND = [sys.executable, "-m", "trio_gpu"]
-
-
-def environment(**changes):
-    paths = [str(Path(trio_gpu.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **changes}
 
 
 @pytest.fixture(autouse=True)

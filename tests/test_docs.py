@@ -4,7 +4,6 @@ A block that defines `test_` functions runs under pytest. The line before a bloc
 needs, as in `<!-- needs: cuda, torch -->`: a GPU, or packages.
 """
 
-import os
 import re
 import runpy
 import subprocess
@@ -13,6 +12,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+from programs.common import environment
 
 import trio_gpu
 import trio_gpu.testing
@@ -50,9 +50,7 @@ def run_pytest(program):
     command = [sys.executable, "-m", "pytest", "-q", "-o", "trio_mode=true", program.name]
     if not entry_points(group="pytest11", name="trio_gpu"):
         command += ["-p", "trio_gpu._pytest_plugin"]
-    paths = [str(Path(trio_gpu.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -1,6 +1,5 @@
 import functools
 import importlib.util
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trio
+from programs.common import environment
 
 import trio_gpu
 from trio_gpu.testing import hold, inject_fault
@@ -31,8 +31,7 @@ def device_under_test(gpu_device, monkeypatch):
 
 
 def run_script(name, *arguments, **changes):
-    paths = [str(Path(trio_gpu.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **changes}
+    env = environment(**changes)
     command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
 

@@ -73,13 +73,18 @@ def busy_threads():
     ]
 
 
-def run_program(name, *args):
-    """Run a program of this folder, which must end with `finish`."""
+def environment(**changes):
+    """For a child process, which is to import this same package and the tests' own modules."""
     roots = [str(Path(file).parents[1]) for file in (trio_gpu.__file__, __file__)]
     paths = [*roots, os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **changes}
+
+
+def run_program(name, *args):
+    """Run a program of this folder, which must end with `finish`."""
     result = subprocess.run(
         [sys.executable, str(Path(__file__).with_name(name)), *args],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        env=environment(),
         capture_output=True,
         text=True,
         timeout=2 * HANG,
