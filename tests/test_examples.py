@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,14 @@ async def start(server, gpu, nursery, deadline=60):
     httpx = pytest.importorskip("httpx")
     (url,) = await nursery.start(server.serve, gpu, "127.0.0.1:0", deadline)
     return httpx.AsyncClient(base_url=url, trust_env=False, timeout=60)
+
+
+def test_the_server_listens_on_loopback_by_default(server, monkeypatch):
+    binds = []
+    monkeypatch.setattr(sys, "argv", ["inference_server.py"])
+    monkeypatch.setattr(trio, "run", lambda main, options: binds.append(options.bind))
+    runpy.run_path(server.__file__, run_name="__main__")
+    assert binds == ["127.0.0.1:8000"]
 
 
 async def test_a_bad_request_spoils_no_other(server, gpu, nursery):

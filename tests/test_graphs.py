@@ -101,3 +101,18 @@ async def test_what_cannot_be_captured(gpu):
         await add_to(recorders[0], x)
     with pytest.raises(TypeError, match="capture"):
         await gpu.replay(keep)
+
+
+@pytest.mark.cuda
+async def test_a_replay_is_one_call_of_the_driver(gpu, monkeypatch):
+    x, calls = await gpu.zeros(4, np.int64), []
+    graph = await gpu.capture(lambda recorder: recorder.gather(*[lambda r: add_to(r, x)] * 10))
+    context = gpu._lane.host.device.context
+    call = context.call
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            context, "call", lambda fn, *args: calls.append(fn.__name__) or call(fn, *args)
+        )
+        await gpu.replay(graph)
+    assert calls == ["cuGraphLaunch"]
+    assert (await gpu.to_host(x)).tolist() == [10] * 4

@@ -37,6 +37,12 @@ def test_the_simulator_is_named_as_the_cause():
     assert "NoGpuError: NUMBA_ENABLE_CUDASIM=1" in done.stderr
 
 
+def test_neither_pytorch_nor_cupy_is_imported(gpu_device):
+    code = OPEN.replace("print(gpu.device.kind)", "await gpu.run_sync(int)")
+    code += "import trio_gpu.crypto; print({'torch', 'cupy', 'trio_gpu'} & set(sys.modules))"
+    assert python(code, gpu_device).stdout == "{'trio_gpu'}\n"
+
+
 def test_importing_touches_no_gpu():
     code = "import trio_gpu.crypto, trio_gpu.testing; print(open('/proc/self/maps').read())"
     done = python(code)

@@ -216,3 +216,14 @@ def test_other_formats_are_refused(tmp_path, name):
     with pytest.raises(ValueError, match=r"\.json .* \.svg"):
         trio_gpu.Timeline().save(tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("present", [False, True])
+async def test_the_device_is_timed_only_for_a_timeline(gpu, gpu_device, monkeypatch, present):
+    queues, stamps = type(gpu._lane.queue), []
+    stamp = queues.stamp
+    monkeypatch.setattr(queues, "stamp", lambda queue: stamps.append(queue) or stamp(queue))
+    timeline = trio_gpu.Timeline() if present else None
+    async with trio_gpu.open_gpu_executor(gpu_device, timeline=timeline) as other:
+        await other.run(double, np.ones(4), grid=1, block=4)
+    assert bool(stamps) == present
