@@ -40,7 +40,7 @@ def test_a_pools_spans_never_overlap_and_all_come_back(steps):
             del blocks[drop]
         elif drop == 5:
             pool.shrink()
-        spans = sorted((b.address, b.address + b.span.size, b.span.segment) for b in blocks)
+        spans = sorted((b.address, b.address + b.span.size, b.span.segment.address) for b in blocks)
         assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
         assert all(at <= start and end <= at + memory.live[at] for start, end, at in spans)
     blocks.clear()

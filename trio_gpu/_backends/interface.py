@@ -47,6 +47,10 @@ class DeviceInfo:
     index: int
     name: str
 
+    def __str__(self) -> str:
+        """Its name as PyTorch and `open_gpu_executor` take it."""
+        return "cpu" if self.kind == "cpu" else f"cuda:{self.index}"
+
 
 class Function:
     """A kernel's machine code, loaded and ready to launch."""
@@ -154,6 +158,10 @@ class Memory(ABC):
         """Exclusive."""
 
     @abstractmethod
+    def wipe(self, ranges: list[tuple[int, int]]) -> None:
+        """Zero so many bytes at each address, and return when that is done. Slow."""
+
+    @abstractmethod
     def available(self) -> int:
         """About how many more bytes could be allocated now. Slow."""
 
@@ -178,6 +186,10 @@ class Backend(ABC):
         With `for_our_calls`, they are also kept from spoiling another thread's graph capture.
         """
         return nullcontext()
+
+    def device_of(self, address: int) -> int | None:
+        """Which GPU has this memory, if there are several and it is one's own. Quick."""
+        return None
 
     @abstractmethod
     def stream_pool(self) -> StreamPool: ...

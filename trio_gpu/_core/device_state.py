@@ -39,6 +39,8 @@ class DeviceState:
         self.shared_streams: set[StreamState] = set()
         #: How often memory has been handed to those, to be freed after their work.
         self.deferrals = 0
+        #: Whether another library's array has held a secret. It may have been one that we exported.
+        self._exports_hold_secrets = False
         self.holds: set[Hold] = set()
         #: For each executor: what any thread calls to have it let go of work that has ended.
         self.reclaimers: set[Callable[[], None]] = set()
@@ -56,7 +58,16 @@ class DeviceState:
         for stream in self.streams.copy():
             stream.quiesce()
 
+    def mark_secret(self, owner: object) -> None:
+        """As `Block.mark_secret`, for whatever keeps an array's memory valid."""
+        if type(owner) is Block:
+            owner.mark_secret()
+        else:
+            self._exports_hold_secrets = True
+
     def defer_free(self, block: Block) -> None:
+        if self._exports_hold_secrets:
+            block.mark_secret()
         for stream in self.shared_streams.copy():
             stream.defer_free(block)
         self.deferrals += 1

@@ -3,6 +3,9 @@
 A span is in exactly one place: in a `Block`, in its list of spares, or merged into a hole. Spares
 are returned by destructors, so on any thread and at any moment. They therefore move only by
 `list.append` and `list.pop`, which are atomic; the lock guards everything else.
+
+A span that has held a secret stays marked until it has been zeroed. It may be reused as it is by
+whoever will overwrite it, but is zeroed before it becomes a hole or goes back to the driver.
 """
 
 from __future__ import annotations
@@ -34,11 +37,25 @@ def span_size(nbytes: int) -> int:
     return -(-nbytes // step) * step or ALIGNMENT
 
 
-class Span:
-    __slots__ = ("address", "segment", "size", "spares")
+class Segment:
+    """One allocation of the driver's."""
 
-    def __init__(self, address: int, size: int, segment: int, spares: list[Span]) -> None:
+    __slots__ = ("address", "age", "for_small_spans", "size", "used")
+
+    def __init__(self, address: int, size: int, for_small_spans: bool) -> None:
+        self.address, self.size, self.for_small_spans = address, size, for_small_spans
+        #: The bytes of it that are in blocks.
+        self.used = 0
+        #: How many calls of `Pool.age` in a row have found it unused since the call before.
+        self.age = 0
+
+
+class Span:
+    __slots__ = ("address", "secret", "segment", "size", "spares")
+
+    def __init__(self, address: int, size: int, segment: Segment, spares: list[Span]) -> None:
         self.address, self.size, self.segment, self.spares = address, size, segment, spares
+        self.secret = False
 
 
 class Block:
@@ -49,11 +66,16 @@ class Block:
     def __init__(self, span: Span, nbytes: int, account: Account) -> None:
         self.span, self.address, self.nbytes, self.account = span, span.address, nbytes, account
         self.on_drop: Callable[[Block], None] | None = None
+        span.segment.used += span.size
         account.add(nbytes)
 
     def defer_free_by(self, inherit: Callable[[Block], None]) -> None:
         """Work that we cannot see may use the memory, so when dropped it passes to `inherit`."""
         self.on_drop = inherit
+
+    def mark_secret(self) -> None:
+        """What it holds must never be seen by the memory's next user."""
+        self.span.secret = True
 
     def __del__(self) -> None:
         # Trio keeps Ctrl-C out of every function of this name.
@@ -62,18 +84,23 @@ class Block:
             span.spares.append(span)
         else:
             self.on_drop(Block(span, self.nbytes, self.account))
+        segment = span.segment
+        segment.age = 0
+        segment.used -= span.size
         self.account.add(-self.nbytes)
 
 
 class Pool:
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self, memory: Memory, on_growth: Callable[[], None] = lambda: None) -> None:
+        self.memory, self._on_growth = memory, on_growth
         self._lock = threading.Lock()
+        #: Held while segments are on their way back to the driver, and so are in neither place.
+        self._shrinking = threading.Lock()
         self._spares: defaultdict[int, list[Span]] = defaultdict(list)
         self._large_spares: list[Span] = []
-        #: (size, address, segment), in order.
+        #: (size, address, the segment's address), in order.
         self._holes: list[tuple[int, int, int]] = []
-        self._segments: dict[int, int] = {}
+        self._segments: dict[int, Segment] = {}
         #: The spares that fit a request. Popping one is a short cut for `take`.
         self.spares = functools.lru_cache(maxsize=4096)(self._spares_for)
 
@@ -110,25 +137,40 @@ class Pool:
         room, address, segment = holes.pop(index)
         if room > size:
             bisect.insort(holes, (room - size, address + size, segment))
-        return Span(address, size, segment, self._spares[size])
+        return Span(address, size, self._segments[segment], self._spares[size])
 
-    def _drain(self) -> list[tuple[int, int, int]]:
-        """Take all the holes and small spares out of the pool."""
-        free, self._holes = self._holes, []
+    def _take_spares(self, *, secret: bool) -> list[Span]:
+        """Take the small spares that hold secrets out of the pool, or those that hold none."""
+        taken = []
         for spares in list(self._spares.values()):
-            try:
+            others = []
+            with contextlib.suppress(IndexError):
                 while True:
                     span = spares.pop()
-                    free.append((span.size, span.address, span.segment))
-            except IndexError:
-                pass
-        return free
+                    (taken if span.secret is secret else others).append(span)
+            spares += others
+        return taken
+
+    def _drain(self) -> list[tuple[int, int, int]]:
+        """Take out of the pool all that can be merged."""
+        free, self._holes = self._holes, []
+        return free + _as_holes(self._take_spares(secret=False))
+
+    def wipe(self, spans: list[Span]) -> None:
+        """Zero spans that the caller has to itself. Slow."""
+        if spans:
+            self.memory.wipe([(address, size) for size, address, _ in _merged(_as_holes(spans))])
+        for span in spans:
+            span.secret = False
 
     def merge(self) -> None:
-        """Turn spares back into holes. Slow; the lock is not held for the sorting."""
+        """Turn spares back into holes. Slow; the lock is not held for the zeroing or sorting."""
+        with self._lock:
+            secrets = self._take_spares(secret=True)
+        self.wipe(secrets)
         with self._lock:
             free = self._drain()
-        holes = _merged(free)
+        holes = _merged(free + _as_holes(secrets))
         with self._lock:
             self._holes = sorted(self._holes + holes)
 
@@ -142,51 +184,73 @@ class Pool:
         """Add a segment with room for a request. As slow, or as exclusive, as the memory."""
         size = span_size(nbytes)
         for length in (size,) if size > LARGE else (SEGMENT, size):
-            address = self.memory.allocate(length)
+            with self._shrinking:
+                address = self.memory.allocate(length)
             if address is None:
                 continue
             with self._lock:
-                self._segments[address] = length
+                segment = self._segments[address] = Segment(address, length, size <= LARGE)
                 if size > LARGE:
-                    self._large_spares.append(Span(address, size, address, self._large_spares))
+                    self._large_spares.append(Span(address, size, segment, self._large_spares))
                 else:
                     bisect.insort(self._holes, (length, address, address))
+            self._on_growth()
             return True
         return False
 
     def owns(self, block: Block) -> bool:
-        return block.span.segment in self._segments
+        return self._segments.get(block.span.segment.address) is block.span.segment
 
     def reserved_bytes(self) -> int:
-        return sum(self._segments.copy().values())
+        return sum(segment.size for segment in self._segments.copy().values())
 
     def free_bytes(self) -> int:
-        """All that no block holds. Slow."""
-        self.merge()
-        with self._lock:
-            holes = sum(size for size, _, _ in self._holes)
-            return holes + sum(span.size for span in self._large_spares[:])
+        """All that no block holds."""
+        return sum(segment.size - segment.used for segment in self._segments.copy().values())
 
     def idle_bytes(self) -> int:
-        """What `shrink` could give back, as far as is known without merging."""
-        with self._lock:
-            whole = [size for size, at, _ in self._holes if self._segments.get(at) == size]
-            return sum(whole) + sum(span.size for span in self._large_spares[:])
+        """What `shrink` could give back."""
+        return sum(each.size for each in self._segments.copy().values() if not each.used)
 
-    def shrink(self, keep: int = 0) -> None:
-        """Give back the segments that nothing uses, but for `keep` small ones. Exclusive."""
-        self.merge()
-        with self._lock:
-            whole = [hole for hole in self._holes if self._segments.get(hole[1]) == hole[0]][keep:]
-            for hole in whole:
-                self._holes.remove(hole)
-            idle = [address for _, address, _ in whole]
-            while self._large_spares:
-                idle.append(self._large_spares.pop().address)
+    def obtainable_bytes(self) -> int:
+        """About how much more could be taken, if the pool grew as far as it can. Slow."""
+        with self._shrinking:
+            return self.free_bytes() + self.memory.available()
+
+    def age(self) -> None:
+        """For whoever gives memory back to call at regular times."""
+        for segment in self._segments.copy().values():
+            segment.age = 0 if segment.used else segment.age + 1
+
+    def surplus(self, keep: int, age: int) -> list[Segment]:
+        """The unused segments of at least that age, but for `keep` small ones."""
+        unused = [each for each in self._segments.copy().values() if not each.used]
+        small = [each for each in unused if each.for_small_spans]
+        kept = sorted(small, key=lambda segment: segment.age)[:keep]
+        return [each for each in unused if each.age >= age and each not in kept]
+
+    def shrink(self, keep: int = 0, age: int = 0) -> None:
+        """Give the `surplus` back to the driver. Exclusive."""
+        with self._shrinking:
+            self.merge()
+            with self._lock:
+                # A span that is on its way into a block is not counted as used, so look for them.
+                wanted = {(each.size, each.address) for each in self.surplus(keep, age)}
+                whole = [hole for hole in self._holes if hole[:2] in wanted]
+                large = [s for s in self._large_spares[:] if (s.size, s.address) in wanted]
+                self._holes = [hole for hole in self._holes if hole[:2] not in wanted]
+                for span in large:
+                    self._large_spares.remove(span)
+                idle = [address for _, address, _ in whole + _as_holes(large)]
+                for address in idle:
+                    del self._segments[address]
+            self.wipe([span for span in large if span.secret])
             for address in idle:
-                del self._segments[address]
-        for address in idle:
-            self.memory.free(address)
+                self.memory.free(address)
+
+
+def _as_holes(spans: list[Span]) -> list[tuple[int, int, int]]:
+    return [(span.size, span.address, span.segment.address) for span in spans]
 
 
 def _merged(free: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:

@@ -20,7 +20,8 @@ from .._arrays.mistakes import check_awaited
 from .._backends.records import COPY, command
 from .._core.accounts import Account
 from .._core.commands import CommandBuffer
-from .._core.pool import Block
+from .._core.device_state import DeviceState
+from .._core.pool import Block, Pool
 from .._runtime.errors import NotReady
 from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
@@ -31,23 +32,54 @@ from .fill import fill, item_bytes
 _BYTE = np.dtype(np.uint8)
 
 
-async def empty(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
+def mark_secret(device: DeviceState, array: DeviceArray) -> None:
+    """Nobody who later gets its memory from `empty` is to see what it holds."""
+    device.mark_secret(array._block)
+
+
+async def uninitialized(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
+    """It may hold a secret, so the caller must write all of it before a user gets it."""
     block = await queue.resources.memory.take(layout.nbytes, account)
     queue.check()
     return DeviceArray(queue.device, block, block.address, layout)
 
 
+async def empty(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
+    array = await uninitialized(queue, account, layout)
+    if array._block.span.secret:
+        # A queued fill would not do: any context may write a new array at once, and could be first.
+        await _wipe(queue, queue.device.memory, array._block)
+    return array
+
+
 async def zeros(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
-    array = await empty(queue, account, layout)
+    array = await uninitialized(queue, account, layout)
     await fill(queue, array, b"\0")
     return array
 
 
 async def pinned_empty(queue: OpQueue, layout: Layout) -> HostArray:
-    pinned = queue.resources.pinned
+    """It is always zeroed, since the same pool has the staging of every copy, of secrets too."""
+    pinned, pool = queue.resources.pinned, queue.device.pinned
     block = await pinned.take(layout.nbytes, pinned.account)
     queue.check()
+    if block.nbytes <= host_copies.INLINE:
+        pool.wipe([block.span])
+    else:
+        await _wipe(queue, pool, block)
     return host.pinned_array(queue.device, block, layout)
+
+
+async def _wipe(queue: OpQueue, pool: Pool, block: Block) -> None:
+    """The thread keeps the block until it has done, so a cancelled call need not wait for that."""
+    lent = [block]
+
+    def wipe() -> None:
+        pool.wipe([lent[0].span])
+        lent.clear()
+
+    await queue.resources.workers.start(wipe).result()
+    queue.check()
 
 
 def follow_producer(queue: OpQueue, buffer: CommandBuffer, operand: tuple[int, object]) -> None:
@@ -90,7 +122,7 @@ async def borrow(
         await queue.enqueue(follow_producer, (borrowed.stream, borrowed))
     if theirs.contiguous:
         return DeviceArray(device, borrowed, borrowed.address, ours)
-    packed = await empty(queue, account, ours)
+    packed = await uninitialized(queue, account, ours)
     await strided.pack(queue, borrowed, packed)
     return packed
 
@@ -176,7 +208,8 @@ async def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> De
     layout, as_bytes = layout_of(source.shape, source.dtype), host.is_bytes_like(data)
     if target is None:
         flat = as_bytes and not isinstance(data, np.generic)
-        target = await empty(queue, account, layout_of((source.nbytes,), _BYTE) if flat else layout)
+        ours = layout_of((source.nbytes,), _BYTE) if flat else layout
+        target = await uninitialized(queue, account, ours)
     else:
         (_check_size if as_bytes else _check_match)(source, target)
     if _is_small(queue, source):
@@ -191,13 +224,15 @@ async def _copy(
     queue: OpQueue, account: Account, source: DeviceArray, target: DeviceArray | None
 ) -> DeviceArray:
     if target is None:
-        target = await empty(queue, account, source._layout)
+        target = await uninitialized(queue, account, source._layout)
     _check_match(source, target)
     distance = abs(source._address - target._address)
     if not distance or not source.nbytes:
         return target
     if distance < source.nbytes:
         source = await _copy(queue, account, source, None)
+    if type(source._block) is Block and source._block.span.secret:
+        mark_secret(queue.device, target)
     record = command(COPY, target._address, source._address, source.nbytes)
     await queue.enqueue(add_records, ([record], (source._block, target._block)))
     return target

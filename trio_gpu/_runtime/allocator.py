@@ -192,7 +192,7 @@ class Allocator:
         if recent and request.asked_with == used and not last_chance:
             return False
         if request.reserves or self._excess(request) > 0:
-            free = await self._workers.start(self._count_free).result()
+            free = await self._workers.start(pool.obtainable_bytes).result()
             self._ceiling, self._ceiling_at = self.in_use() + free, time.perf_counter()
             self._set_bound()
             if (lacks := self._excess(request)) <= 0:
@@ -206,9 +206,6 @@ class Allocator:
                 lacks = max(lacks, 1)
         request.note_answer(used, lacks)
         return True
-
-    def _count_free(self) -> int:
-        return self._pool.free_bytes() + self._pool.memory.available()
 
     # The serving task.
 

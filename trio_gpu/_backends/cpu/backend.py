@@ -43,6 +43,10 @@ class _HostMemory(Memory):
             del self._sizes[address]
         self._libc.free(address)
 
+    def wipe(self, ranges: list[tuple[int, int]]) -> None:
+        for address, nbytes in ranges:
+            ctypes.memset(address, 0, nbytes)
+
     def available(self) -> int:
         return self.capacity - sum(self._sizes.copy().values())
 

@@ -4,46 +4,26 @@ from __future__ import annotations
 
 import ctypes
 from contextlib import AbstractContextManager
+from functools import partial
 
 from cuda.bindings import driver as cu
 from numba import cuda
 
 from ..._errors import GpuMemoryError, NoGpuError
-from .. import host_memory, records
-from ..interface import Backend, BuiltGraph, DeviceInfo, Memory, StreamPool
+from .. import records
+from ..interface import Backend, BuiltGraph, DeviceInfo, StreamPool
 from . import driver, toolkit
 from .clock import Clock
 from .driver import Context, DriverError
 from .functions import CudaFunction, of_cubin, of_kernel
 from .graphs import CudaGraph
+from .memory import DeviceMemory, PinnedMemory
 from .stream import CudaStream, CudaStreamPool
 from .submitter import Submitter
 
 _NUMBA_BATCH = 10
+_DEVICE_MEMORY = int(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE)
 _NO_EVENTFD = 2**32 - 1
-
-
-class _DriverMemory(Memory):
-    def __init__(self, context: Context, *, pinned: bool) -> None:
-        self._context = context
-        self.exclusive = self._pinned = pinned
-        self.capacity = host_memory.capacity() if pinned else context.call(cu.cuMemGetInfo)[1]
-
-    def allocate(self, nbytes: int) -> int | None:
-        try:
-            if self._pinned:
-                flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
-                return int(self._context.call(cu.cuMemHostAlloc, nbytes, flags))
-            return int(self._context.call(cu.cuMemAlloc, nbytes))
-        except GpuMemoryError:
-            return None
-
-    def free(self, address: int) -> None:
-        self._context.call(cu.cuMemFreeHost if self._pinned else cu.cuMemFree, address)
-
-    def available(self) -> int:
-        # The driver does not say how much more it would pin.
-        return 0 if self._pinned else int(self._context.call(cu.cuMemGetInfo)[0])
 
 
 def _compute_capability(index: int) -> tuple[int, int]:
@@ -72,6 +52,7 @@ class CudaBackend(Backend):
         self.compute_capability = _compute_capability(index)
         toolkit.check_card(names[index], self.compute_capability)
         self.info = DeviceInfo("cuda", index, names[index])
+        self._is_only_gpu = len(names) == 1
         try:
             self._open(index)
         except (DriverError, GpuMemoryError) as error:
@@ -89,11 +70,10 @@ class CudaBackend(Backend):
         with context.attached():
             self._numba_context = cuda.current_context()
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
-        self.memory = _DriverMemory(context, pinned=False)
-        self.pinned = _DriverMemory(context, pinned=True)
         self._clock = Clock(context)
         lowest, highest = context.call(cu.cuCtxGetStreamPriorityRange)
         self.priorities = range(highest, lowest + 1)
+        self.memory, self.pinned = DeviceMemory(context, highest), PinnedMemory(context)
         submitter = Submitter(ctypes.CDLL("libcuda.so.1"))
         self._streams = CudaStreamPool(context, submitter, self.priorities)
         exports = CudaStream(context, submitter, 0)
@@ -103,6 +83,19 @@ class CudaBackend(Backend):
 
     def attached(self, *, for_our_calls: bool = False) -> AbstractContextManager[object]:
         return self.context.attached(relaxed=for_our_calls)
+
+    def device_of(self, address: int) -> int | None:
+        if self._is_only_gpu:
+            return None
+        ask, which = partial(self.context.call, cu.cuPointerGetAttribute), cu.CUpointer_attribute
+        try:
+            if ask(which.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) != _DEVICE_MEMORY:
+                return None
+            if ask(which.CU_POINTER_ATTRIBUTE_IS_MANAGED, address):
+                return None
+            return int(ask(which.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+        except DriverError:  # the driver has never heard of this memory
+            return None
 
     def load_cubin(
         self, name: str, cubin: bytes, entry: str, cooperative: bool = False
