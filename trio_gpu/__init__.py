@@ -1,5 +1,9 @@
 """Use a CUDA GPU from Trio, without blocking the event loop."""
 
+# This comes first, since on a system that we do not support the others fail in obscure ways.
+from ._backends import systems as _systems  # noqa: F401
+
+# isort: split
 from ._api.batcher import Batcher, BatcherStatistics, open_batcher
 from ._api.context import GpuContext, GpuStatistics
 from ._api.event import GpuEvent

@@ -5,12 +5,14 @@ The toolkit is the real one. Old drivers, cards and linkers are made up.
 
 import re
 from importlib import metadata
+from pathlib import Path
 
 import numba.cuda.cudadrv.driver
 import pytest
 from cuda.bindings import nvjitlink
 from numba import cuda
-from numba.cuda.cudadrv import nvrtc
+from numba.cuda import cuda_paths
+from numba.cuda.cudadrv import libs, nvrtc
 from support.common import bump, counter
 
 from trio_gpu import NoGpuError
@@ -91,6 +93,17 @@ async def test_the_cards_capability_is_read_as_numba_reads_it(gpu):
 def test_this_installation_passes(real_toolkit):
     assert toolkit._nvvm_release() >= (12, 0)
     assert toolkit.mismatch() is None
+
+
+def test_the_device_runtime_is_the_compilers_own(real_toolkit, monkeypatch, tmp_path):
+    paths = cuda_paths.get_cuda_paths()
+    for name, folder in ("nvrtc", "cu13/libnvrtc.so"), ("static_cudalib_dir", "cu12"):
+        monkeypatch.setitem(paths, name, paths[name]._replace(info=str(tmp_path / folder)))
+    for folder in "cu12", "cu13":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "libcudadevrt.a").touch()
+        toolkit.version()
+        assert Path(libs.get_cudalib("cudadevrt", static=True)).parent.name == folder
 
 
 def test_an_older_linker_that_works_is_not_blamed(real_toolkit, monkeypatch):

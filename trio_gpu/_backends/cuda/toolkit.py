@@ -6,9 +6,11 @@ import contextlib
 import re
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
 from cuda.bindings import nvjitlink
 from cuda.core import Linker, LinkerOptions, ObjectCode
+from numba.cuda import cuda_paths
 from numba.cuda.cudadrv import nvrtc, nvvm
 
 from ..._errors import NoGpuError
@@ -60,7 +62,20 @@ def version(driver_major: int = 13) -> Version:
             f"the CUDA {major}.{minor} toolkit is too new for a CUDA {driver_major} driver. "
             + _USE_CUDA_12
         )
+    _use_its_own_device_runtime()
     return major, minor
+
+
+def _use_its_own_device_runtime() -> None:
+    """Has numba link a kernel that syncs its grid with the library that came with the compiler.
+
+    numba prefers the one in CUDA 12's runtime package, which every installation of ours has, even
+    beside CUDA 13. That one has no code for the newest cards.
+    """
+    paths = cuda_paths.get_cuda_paths()
+    folder = Path(paths["nvrtc"].info).parent
+    if (folder / "libcudadevrt.a").exists():
+        paths["static_cudalib_dir"] = paths["static_cudalib_dir"]._replace(info=str(folder))
 
 
 def check_card(name: str, capability: Version) -> None:
