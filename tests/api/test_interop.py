@@ -65,8 +65,6 @@ async def test_awkward_tensors_work_or_name_the_cure(gpu, torch):
     ]:
         with pytest.raises(TypeError, match=cure):
             await gpu.launch(add, tensor, 1, grid=1, block=1)
-    with pytest.raises(TypeError, match=r"bfloat16.*float\(\).*int16"):
-        await gpu.to_device(torch.ones(3, device=where, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="C-contiguous"):
         await gpu.to_device(0, out=torch.ones(4, device=where)[::2])
     with pytest.raises(ValueError, match="is on meta"):

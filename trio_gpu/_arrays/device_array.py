@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from .._core.device_state import DeviceState
 from . import exports, indexing
+from .dtypes import unshared
 from .layout import Layout, dimensions, layout_of, parse_dtype
 
 _Index = SupportsIndex | slice | EllipsisType | None
@@ -61,7 +62,8 @@ class DeviceArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._layout.dtype
+        layout = self._layout
+        return unshared(layout.dtype) if layout.is_record else layout.dtype
 
     @property
     def ndim(self) -> int:
@@ -111,7 +113,7 @@ class DeviceArray:
             fitted = tuple(self.size // known if length == -1 else length for length in lengths)
         if math.prod(fitted) != self.size or any(length < 0 for length in fitted):
             raise ValueError(f"cannot reshape {self.shape} into {lengths}")
-        return self._view(0, fitted, self.dtype)
+        return self._view(0, fitted, self._layout.dtype)
 
     def view(self, dtype: npt.DTypeLike) -> DeviceArray:
         """A view of the same bytes as another dtype. The last axis changes length to fit."""

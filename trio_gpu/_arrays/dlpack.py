@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from .layout import stand_in
+from .dtypes import NARROW_FLOATS, stand_in
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 #: The version whose structures these are. Only another major version may change them.
-VERSION = 1, 0
+VERSION = 1, 1
 _READ_ONLY, _IS_COPIED = 1, 2
 _LETTERS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_BFLOAT16 = 4, 16
 
 
 class Tensor(ctypes.Structure):
@@ -40,8 +39,8 @@ class Tensor(ctypes.Structure):
     def dtype(self) -> np.dtype[Any]:
         itemsize = self.bits * self.lanes // 8
         if self.lanes == 1:
-            if (self.code, self.bits) == _BFLOAT16:
-                return stand_in("bfloat16", itemsize)
+            if self.code in NARROW_FLOATS and NARROW_FLOATS[self.code].itemsize == itemsize:
+                return NARROW_FLOATS[self.code]
             with contextlib.suppress(KeyError, TypeError):
                 return np.dtype(f"{_LETTERS[self.code]}{itemsize}")
         return stand_in(f"DLPack type {self.code, self.bits, self.lanes}", itemsize)
@@ -63,6 +62,18 @@ _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def code_of_extension(dtype: np.dtype[Any]) -> int:
+    """The type code of a dtype that NumPy cannot export itself."""
+    for code, known in NARROW_FLOATS.items():
+        if dtype == known:
+            return code
+    # DLPack packs items that are smaller than a byte, and NumPy gives each a byte of its own.
+    raise BufferError(
+        f"an array of {dtype} cannot be exported by DLPack: export its bits, with "
+        f"`.view(np.uint{8 * dtype.itemsize})`"
+    )
 
 
 def open_capsule(capsule: object) -> tuple[Tensor, bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from typing import Any
@@ -13,8 +14,8 @@ from .._core.device_state import DeviceState
 from .._core.holds import is_held
 from .._core.pool import Block
 from .._core.stream_state import StreamState
-from . import dlpack
-from .layout import Layout, stands_for
+from . import dlpack, dtypes
+from .layout import Layout
 
 #: CUDA's legacy default stream, as both DLPack and the CUDA Array Interface name it.
 DEFAULT_STREAM = 1
@@ -34,11 +35,12 @@ class Lender:
         shape: tuple[int, ...],
         typestr: str,
         strides: tuple[int, ...] | None = None,
+        readonly: bool = False,
     ) -> None:
         self.owner = owner
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, False),
+            "data": (address, readonly),
             "shape": shape,
             "strides": strides,
             "typestr": typestr,
@@ -88,11 +90,11 @@ def cuda_array_interface(
         "data": (address if layout.size else 0, False),
         "shape": layout.shape,
         "strides": None,
-        "typestr": layout.dtype.str,
+        "typestr": dtypes.typestr(layout.dtype),
         "stream": handle,
     }
     if layout.dtype.names:
-        interface["descr"] = layout.dtype.descr
+        interface["descr"] = dtypes.descr(layout.dtype)
     return interface
 
 
@@ -109,10 +111,14 @@ def to_dlpack(
     max_version: tuple[int, int] | None,
 ) -> Any:
     # NumPy never reads through this array. It only builds the capsule, with a deleter that is
-    # safe on any thread, and we then correct the device in it.
-    stand_in = np.asarray(Lender(block, address, layout.shape, layout.dtype.str))
-    capsule = stand_in.__dlpack__(max_version=max_version)
+    # safe on any thread. We then correct the device in it, and a type that NumPy does not know.
+    code = dlpack.code_of_extension(layout.dtype) if dtypes.is_extension(layout.dtype) else None
+    typestr = layout.dtype.str if code is None else f"<u{layout.itemsize}"
+    unread = np.asarray(Lender(block, address, layout.shape, typestr))
+    capsule = unread.__dlpack__(max_version=max_version)
     tensor, _ = dlpack.open_capsule(capsule)
+    if code is not None:
+        tensor.code = code
     tensor.device_type, tensor.device_id = dlpack_device(device)
     if not layout.size:
         tensor.data = 0  # as DLPack asks
@@ -148,14 +154,11 @@ def numba_item_type(dtype: np.dtype[Any]) -> Any:
     from numba.cuda.core.errors import NumbaError
     from numba.cuda.np.numpy_support import from_dtype
 
-    if name := stands_for(dtype):
-        if name == "bfloat16":
-            return cuda.types.bfloat16
-        raise TypeError(f"numba kernels cannot take dtype {name}: convert it first")
-    try:
-        return from_dtype(dtype)
-    except (NumbaError, NotImplementedError):
-        raise TypeError(f"numba kernels cannot take dtype {dtype}: convert it first") from None
+    name = dtypes.stands_for(dtype)
+    if name is None:
+        with contextlib.suppress(NumbaError, NotImplementedError):
+            return from_dtype(dtype)
+    raise TypeError(f"numba kernels cannot take dtype {name or dtype}: convert it first")
 
 
 def numba_array_type(dtype: np.dtype[Any], ndim: int, order: str, readonly: bool) -> Any:

@@ -15,8 +15,9 @@ import numpy.typing as npt
 from .._core.device_state import DeviceState
 from .._core.pool import Block
 from . import conversion, imports
+from .dtypes import check_dtype, check_no_objects, typestr, unshared
 from .exports import Lender
-from .layout import Layout, StridedLayout, check_dtype, check_no_objects, raw_dtype, stands_for
+from .layout import Layout, StridedLayout, raw_dtype
 from .mistakes import not_data
 
 HostArray = npt.NDArray[Any]
@@ -85,7 +86,7 @@ def pinned_array(device: DeviceState, block: Block, layout: Layout) -> HostArray
     block.defer_free_by(device.defer_free)  # it can be given to copies made by hand
     lender = _Pinned(block, block.address, (layout.nbytes,), "|u1")
     lender.device = device
-    return np.ndarray(layout.shape, layout.dtype, np.asarray(lender))
+    return np.ndarray(layout.shape, unshared(layout.dtype), np.asarray(lender))
 
 
 def pinned_block(device: DeviceState, array: HostArray) -> object | None:
@@ -110,7 +111,7 @@ def as_array(data: Any, name: str = "data", *, any_dtype: bool = False) -> HostA
     """An array's values, or a bytes-like's bytes: a view, unless it `needs_converting`.
 
     The bytes are uint8, unless they are wider items with gaps between them. `any_dtype` allows
-    bfloat16, as integers. Errors call it `name`, and never show its value.
+    a `stand_in`, and either byte order. Errors call it `name`, and never show its value.
     """
     if type(data) is np.ndarray:
         array = data
@@ -125,7 +126,7 @@ def as_array(data: Any, name: str = "data", *, any_dtype: bool = False) -> HostA
     elif imports.is_tensor(data):
         array = _tensor_view(data, name, any_dtype)
     else:
-        array = _other_view(data, name)
+        array = _other_view(data, name, any_dtype)
     check_no_objects(array.dtype, name)
     if not any_dtype:
         check_dtype(array.dtype)
@@ -154,25 +155,28 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
 
 
 def as_argument(data: Any) -> HostArray:
-    """A NumPy array or a tensor, for a kernel. If NumPy lacks its dtype, it has a `stand_in`."""
-    if not imports.is_tensor(data):
-        return as_array(data)
-    return as_array(data, any_dtype=True).view(imports.from_tensor(data).layout.dtype)
+    """A NumPy array or a tensor, for a kernel. Only the kernel's library may refuse its dtype."""
+    return as_array(data, any_dtype=imports.is_tensor(data))
 
 
 def _tensor_view(tensor: Any, name: str, any_dtype: bool) -> HostArray:
     if tensor.device.type != "cpu":
         raise TypeError(f"{name} must be on the host, but this tensor is on {tensor.device}")
-    borrowed = imports.from_tensor(tensor)
+    return _borrowed_view(imports.from_tensor(tensor), any_dtype)
+
+
+def _borrowed_view(borrowed: imports.Foreign, any_dtype: bool) -> HostArray:
     layout = borrowed.layout
-    unknown = any_dtype and stands_for(layout.dtype)
-    typestr = f"<u{layout.itemsize}" if unknown else borrowed.dtype().str
+    dtype = layout.dtype if any_dtype else borrowed.dtype()
     if not layout.size:
-        return np.empty(layout.shape, typestr)
-    return np.asarray(Lender(borrowed, borrowed.address, layout.shape, typestr, layout.strides))
+        return np.empty(layout.shape, dtype)
+    lender = Lender(
+        borrowed, borrowed.address, layout.shape, typestr(dtype), layout.strides, layout.readonly
+    )
+    return np.asarray(lender).view(dtype) if layout.is_record else np.asarray(lender)
 
 
-def _other_view(data: Any, name: str) -> HostArray:
+def _other_view(data: Any, name: str, any_dtype: bool) -> HostArray:
     conversion.check_no_mask(data, name)
     view = _bytes_of(data)
     if view is None:
@@ -181,7 +185,7 @@ def _other_view(data: Any, name: str) -> HostArray:
         if any(hasattr(owner, protocol) for owner in (type(data), data) for protocol in protocols):
             return conversion.convert(data, name)
         if hasattr(data, "__dlpack__"):
-            return _dlpack_view(data)
+            return _dlpack_view(data, any_dtype)
         raise not_data(data, name)
     if view.format != "B" and _REFERENCES.search(_FIELD_NAMES.sub("", view.format)):
         raise TypeError(
@@ -196,12 +200,12 @@ def _other_view(data: Any, name: str) -> HostArray:
     return items.view(np.uint8 if view.itemsize == 1 else raw_dtype(items.dtype))
 
 
-def _dlpack_view(data: Any) -> HostArray:
+def _dlpack_view(data: Any, any_dtype: bool) -> HostArray:
     """A buffer comes first if there is one, since it can describe more dtypes than DLPack."""
     try:
         return np.asarray(memoryview(data))
-    except (TypeError, BufferError):
-        return np.from_dlpack(data)
+    except (TypeError, ValueError, BufferError):
+        return _borrowed_view(imports.from_host_dlpack(data), any_dtype)
 
 
 def _bytes_of(data: Any) -> memoryview | None:

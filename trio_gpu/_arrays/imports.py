@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,11 +14,13 @@ from numpy.lib.format import descr_to_dtype
 from .._core.device_state import DeviceState
 from . import conversion, dlpack
 from .device_array import DeviceArray
+from .dtypes import NARROW_FLOATS, stand_in, stands_for
 from .exports import DEFAULT_STREAM, NO_ORDERING, PER_THREAD_STREAM
-from .layout import StridedLayout, stand_in, stands_for, strided_layout_of
+from .layout import StridedLayout, strided_layout_of
 
 #: The version of the CUDA Array Interface that can name a stream, and the latest.
 _WITH_STREAMS = 3
+_NARROW_FLOAT_NAMES = {dtype.name for dtype in NARROW_FLOATS.values()}
 _NOT_DENSE = (
     "only plain dense tensors can be used: convert it with `.to_dense()` or `.dequantize()`"
 )
@@ -40,8 +43,8 @@ class Foreign:
         if name := stands_for(self.layout.dtype):
             bits = 8 * self.layout.itemsize
             raise TypeError(
-                f"this array's dtype, {name}, is not one of NumPy's: convert it with "
-                f"`.float()`, or pass its bits with `.view(torch.int{bits})`"
+                f"this array's dtype, {name}, is neither NumPy's nor a bfloat16 or a float8: "
+                f"convert it with its own library, or pass its bits with `.view(torch.int{bits})`"
             )
         return self.layout.dtype
 
@@ -120,9 +123,13 @@ def lives_on(device: DeviceState, value: Any) -> bool:
         return True
     if kind == "cpu":
         return False
-    raise ValueError(
-        f"this array is on {kind}:{max(index, 0)}, and the executor on {info.kind}:{info.index}: "
-        "move it with its own library first"
+    raise _elsewhere(device, f"{kind}:{max(index, 0)}")
+
+
+def _elsewhere(device: DeviceState, where: str) -> ValueError:
+    return ValueError(
+        f"this array is on {where}, and the executor on {device.info}: move it with its own "
+        "library first"
     )
 
 
@@ -154,27 +161,49 @@ def borrow(device: DeviceState, value: Any, stream: int | None) -> Foreign:
         return _by_dlpack(device, value, stream, readonly=False)
     if interface.get("mask") is not None:
         raise TypeError("a device has no masked arrays: fill in a value that the data never has")
-    if interface.get("version", 0) < _WITH_STREAMS and hasattr(value, "__dlpack__"):
-        return _by_dlpack(device, value, stream, readonly=interface["data"][1])
-    address, layout = interface["data"][0] or 0, _interface_layout(value, interface, library)
+    address, readonly = int(interface["data"][0] or 0), bool(interface["data"][1])
+    # The interface does not say which GPU has the memory, and a kernel would fault on another's.
+    index = device.backend.device_of(address) if address else None
+    if index is not None and index != device.info.index:
+        raise _elsewhere(device, f"cuda:{index}")
+    dtype = _interface_dtype(value, interface)
+    # DLPack can say more than an interface that has no streams, or that calls a bfloat16 "bytes".
+    says_little = interface.get("version", 0) < _WITH_STREAMS or _is_bytes(value, dtype)
+    if says_little and hasattr(value, "__dlpack__"):
+        return _by_dlpack(device, value, stream, readonly)
+    # numba's interface calls an array contiguous even if it has strides of 0.
+    strides = value.strides if library == "numba" else interface.get("strides")
+    layout = strided_layout_of(
+        _ints(interface["shape"]), None if strides is None else _ints(strides), dtype, readonly
+    )
     producer = _on_any_thread(int(interface.get("stream") or DEFAULT_STREAM))
     return _Unpooled(value, address, layout, producer, device)
 
 
-def _interface_layout(value: Any, interface: dict[str, Any], library: str) -> StridedLayout:
+def _interface_dtype(value: Any, interface: dict[str, Any]) -> np.dtype[Any]:
     if interface.get("version", 0) > _WITH_STREAMS:
         raise TypeError(
             f"this array has version {interface['version']} of the CUDA Array Interface, and "
             f"trio_gpu reads up to {_WITH_STREAMS}: convert it with PyTorch or CuPy first"
         )
     dtype = getattr(value, "dtype", None)
-    if not isinstance(dtype, np.dtype):
-        is_record = interface["typestr"][1] == "V" and "descr" in interface
-        dtype = descr_to_dtype(interface["descr"] if is_record else interface["typestr"])
-    # numba's interface calls an array contiguous even if it has strides of 0.
-    strides = value.strides if library == "numba" else interface.get("strides")
-    shape, readonly = tuple(interface["shape"]), interface["data"][1]
-    return strided_layout_of(shape, strides and tuple(strides), dtype, dtype.itemsize, readonly)
+    if isinstance(dtype, np.dtype):
+        return dtype
+    fields = interface.get("descr") or []
+    is_record = interface["typestr"][1] == "V" and any(field[0] for field in fields)
+    described: np.dtype[Any] = descr_to_dtype(fields if is_record else interface["typestr"])
+    return described
+
+
+def _is_bytes(value: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether its interface calls its items plain bytes, and it has no NumPy dtype that agrees."""
+    own = getattr(value, "dtype", None)
+    return dtype.type is np.void and not dtype.names and dtype is not own
+
+
+def _ints(numbers: Iterable[Any]) -> tuple[int, ...]:
+    """NumPy's integers could overflow, and would reach other arrays through a cached layout."""
+    return tuple(map(operator.index, numbers))
 
 
 def _on_any_thread(stream: int) -> int:
@@ -204,7 +233,7 @@ def streams_of_caller(device: DeviceState, args: Iterable[Any]) -> list[tuple[in
 def _from_cupy(array: Any, index: int) -> Foreign:
     """What its array interface would say, without the cost of building that."""
     dtype, current = array.dtype, sys.modules["cupy"].cuda.get_current_stream(index)
-    layout = strided_layout_of(array.shape, array.strides, dtype, dtype.itemsize, False)
+    layout = strided_layout_of(array.shape, array.strides, dtype, False)
     producer = _on_any_thread(current.ptr or DEFAULT_STREAM)
     # A stream that is dropped is destroyed, and we may be late in asking about this one.
     return Foreign((array, current), array.data.ptr, layout, producer)
@@ -218,8 +247,13 @@ def from_tensor(tensor: Any) -> Foreign:
         raise TypeError(_NOT_DENSE) from None
     if tensor.is_neg() or tensor.is_conj():
         raise TypeError("this tensor is a lazy view: pass `t.resolve_conj().resolve_neg()`")
+    if not (address := tensor.data_ptr()) and layout.size:
+        raise TypeError(
+            f"this {type(tensor).__name__} has no memory of its own: pass the plain tensor that "
+            "holds its values"
+        )
     # The storage, since `t.data = ...` or `t.set_()` would take it from under the tensor.
-    return Foreign(tensor.untyped_storage(), tensor.data_ptr(), layout, tensor_stream(tensor))
+    return Foreign(tensor.untyped_storage(), address, layout, tensor_stream(tensor))
 
 
 def tensor_stream(tensor: Any) -> int | None:
@@ -237,26 +271,34 @@ def _tensor_layout(
     if str(kind) != "torch.strided" or name.startswith("q"):
         raise TypeError(_NOT_DENSE)
     itemsize = torch_dtype.itemsize
-    dtype = (
-        np.dtype(name) if isinstance(getattr(np, name, None), type) else stand_in(name, itemsize)
-    )
+    is_known = isinstance(getattr(np, name, None), type) or name in _NARROW_FLOAT_NAMES
+    dtype = np.dtype(name) if is_known else stand_in(name, itemsize)
     strides = tuple(step * itemsize for step in steps)
     return StridedLayout(tuple(shape), strides, dtype, itemsize, False)
 
 
+def from_host_dlpack(value: Any) -> Foreign:
+    """For an array that is to be read or written on the host, whichever the executor's device."""
+    if value.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.CUDA_MANAGED):
+        raise TypeError(f"expected an array on the host, but this {type(value).__name__} is not")
+    return _from_capsule(*_ask_for_capsule(value, None), None)
+
+
 def _by_dlpack(device: DeviceState, value: Any, stream: int | None, readonly: bool) -> Foreign:
     capsule, in_place = _ask_for_capsule(value, stream)
+    # Given no stream of ours, the producer has ordered the default stream instead.
+    producer = DEFAULT_STREAM if stream is None and device.info.kind == "cuda" else None
+    return _from_capsule(capsule, in_place and not readonly, producer)
+
+
+def _from_capsule(capsule: object, writable: bool, producer: int | None) -> Foreign:
     tensor, unwritable = dlpack.open_capsule(capsule)
     ndim, itemsize = tensor.ndim, tensor.bits * tensor.lanes // 8
     if not itemsize or tensor.bits % 8:
         raise TypeError("arrays of items smaller than a byte cannot be used: view it as uint8")
     strides = tuple(step * itemsize for step in tensor.strides[:ndim]) if tensor.strides else None
-    readonly = readonly or unwritable or not in_place
-    layout = strided_layout_of(
-        tuple(tensor.shape[:ndim]), strides, tensor.dtype, itemsize, readonly
-    )
-    # Given no stream of ours, the producer has ordered the default stream instead.
-    producer = DEFAULT_STREAM if stream is None and device.info.kind == "cuda" else None
+    readonly = unwritable or not writable
+    layout = strided_layout_of(tuple(tensor.shape[:ndim]), strides, tensor.dtype, readonly)
     return Foreign(capsule, tensor.data + tensor.byte_offset, layout, producer)
 
 

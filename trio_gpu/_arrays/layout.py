@@ -6,11 +6,13 @@ import copy
 import functools
 import math
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from .._core.pool import ALIGNMENT
+from .dtypes import DType, check_dtype, particulars, unshared
 from .mistakes import check_awaited
 
 #: As in NumPy.
@@ -34,11 +36,18 @@ class Layout:
         self.is_record = bool(dtype.names)
 
 
-layout_of = functools.lru_cache(maxsize=4096)(Layout)
+def layout_of(shape: tuple[int, ...], dtype: DType) -> Layout:
+    """Arrays that are alike share one. The lengths must be Python's own ints, since 2 == 2.0."""
+    return _layout_of(shape, dtype, dtype.char if dtype.isbuiltin == 1 else particulars(dtype))
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout_of(shape: tuple[int, ...], dtype: DType, particulars: Hashable) -> Layout:
+    return Layout(shape, unshared(dtype))
 
 
 class StridedLayout:
-    """Of any other array. If NumPy lacks its dtype, `dtype` is a `stand_in`."""
+    """Of any other array. Its dtype may be a `stand_in`."""
 
     #: Whether the array is known to be in memory that the host can address too.
     mapped = False
@@ -68,7 +77,23 @@ class StridedLayout:
         self.order = "C" if self.contiguous else "F" if matches(f_strides(shape, itemsize)) else "A"
 
 
-strided_layout_of = functools.lru_cache(maxsize=4096)(StridedLayout)
+def strided_layout_of(
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: DType, readonly: bool
+) -> StridedLayout:
+    """As `layout_of`."""
+    key = dtype.char if dtype.isbuiltin == 1 else particulars(dtype)
+    return _strided_layout_of(shape, strides, dtype, readonly, key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _strided_layout_of(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: DType,
+    readonly: bool,
+    particulars: Hashable,
+) -> StridedLayout:
+    return StridedLayout(shape, strides, unshared(dtype), dtype.itemsize, readonly)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,24 +101,6 @@ def as_mapped(layout: StridedLayout) -> StridedLayout:
     layout = copy.copy(layout)
     layout.mapped = True
     return layout
-
-
-_STANDS_FOR = "stands for "
-
-
-def stand_in(name: str, itemsize: int) -> np.dtype[Any]:
-    """For a dtype that NumPy lacks, such as bfloat16: a record that holds an item's bits.
-
-    It is copied and aligned as the real one would be, and equals no dtype of the user's.
-    """
-    bits = f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}"
-    return np.dtype([(_STANDS_FOR + name, bits)], align=True)
-
-
-def stands_for(dtype: np.dtype[Any]) -> str | None:
-    """The name that it was given, if it is a `stand_in`."""
-    field = dtype.names[0] if dtype.names else ""
-    return field.removeprefix(_STANDS_FOR) if field.startswith(_STANDS_FOR) else None
 
 
 def padded(nbytes: int) -> int:
@@ -111,32 +118,6 @@ def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 def f_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return c_strides(shape[::-1], itemsize)[::-1]
-
-
-def check_no_objects(dtype: np.dtype[Any], name: str = "this array") -> None:
-    if dtype.hasobject:
-        raise TypeError(
-            f"{name} holds Python objects, which a device cannot use: give numbers a dtype that "
-            "holds them exactly, pass a table's columns one at a time, and pass text as bytes"
-        )
-
-
-def check_dtype(dtype: np.dtype[Any]) -> None:
-    check_no_objects(dtype)
-    if not _is_native(dtype):
-        raise TypeError(
-            f"dtype {dtype} is not in this machine's byte order: convert the array with "
-            "`a.astype(a.dtype.newbyteorder('='))`"
-        )
-    if not dtype.itemsize:
-        raise TypeError(f"dtype {dtype} has no size: give it one")
-
-
-def _is_native(dtype: np.dtype[Any]) -> bool:
-    fields = dtype.base.fields
-    if fields is None:
-        return dtype.base.isnative
-    return all(_is_native(field[0]) for field in fields.values())
 
 
 def dimensions(shape: Any) -> tuple[int, ...]:

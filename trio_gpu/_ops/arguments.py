@@ -1,7 +1,7 @@
 """Splitting a launch's arguments into descriptions and values. See `_compilers.interface`.
 
 Here the value of an array is still the array itself: a `DeviceArray`, a `Foreign` or a NumPy array.
-The last is described by a plain tuple of its shape, dtype and flags.
+The last is described by a plain tuple that begins with its shape, dtype and flags.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ import numpy as np
 
 from .._arrays import host, imports
 from .._arrays.device_array import DeviceArray
-from .._arrays.layout import as_mapped, check_dtype, layout_of
+from .._arrays.dtypes import NARROW_FLOAT_TYPES, check_dtype, particulars, unshared
+from .._arrays.layout import as_mapped, layout_of
 from .._compilers.interface import Adapted, EnumOf, Kernel, RecordOf, TupleOf
 from .._core.device_state import DeviceState
 from .._runtime.queueing import OpQueue
 
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefdFD"}
 #: Passed as they are, and described by their class.
-PLAIN = frozenset({bool, float, complex, *_NUMPY_SCALARS})
+PLAIN = frozenset({bool, float, complex, *_NUMPY_SCALARS, *NARROW_FLOAT_TYPES})
 INT64 = 1 << 63
 
 #: NumPy's flags, and two of our own.
@@ -119,8 +120,8 @@ class Splitter:
         if (hinted := self._kernel.unwrap(value)) is not None:
             description = self.add(hinted.array)
             if type(description) is tuple and not hinted.write_back:
-                shape, dtype, flags = description
-                return shape, dtype, flags | NOT_WRITTEN_BACK
+                shape, dtype, flags, *rest = description
+                return shape, dtype, flags | NOT_WRITTEN_BACK, *rest
             return description
         if isinstance(value, np.ndarray) or imports.is_tensor(value):
             return self._add_host(host.as_argument(value), 0)
@@ -139,7 +140,12 @@ class Splitter:
     def _add_host(self, array: host.HostArray, flags: int) -> Hashable:
         self.values.append(host.as_raw(array))
         # NumPy uses the sign bit, which would otherwise set all of ours.
-        return array.shape, array.dtype, array.flags.num & 0xFFFF_FFFF | flags
+        shape, dtype, flags = array.shape, array.dtype, array.flags.num & 0xFFFF_FFFF | flags
+        if dtype.names:
+            # Equal record dtypes can need different code. `bind` does not look so closely, so its
+            # shorter description finds nothing, and records come this way every time.
+            return shape, unshared(dtype), flags, particulars(dtype)
+        return shape, dtype, flags
 
     def _add_foreign(self, value: Any) -> Hashable:
         borrowed = imports.borrow(self._queue.device, value, self._queue.handle)

@@ -14,8 +14,9 @@ import numpy as np
 
 from .._arrays import conversion, host, imports
 from .._arrays.device_array import DeviceArray
+from .._arrays.dtypes import stands_for
 from .._arrays.host import HostArray
-from .._arrays.layout import Layout, layout_of, stands_for
+from .._arrays.layout import Layout, layout_of
 from .._arrays.mistakes import check_awaited
 from .._backends.records import COPY, command
 from .._core.accounts import Account
@@ -98,7 +99,7 @@ async def borrow(
 ) -> DeviceArray:
     """Anything on the device as one of ours, after its producer's work. Strided ones are copied.
 
-    With `any_dtype`, an array whose dtype NumPy lacks is taken as bytes, rather than refused.
+    With `any_dtype`, an array whose dtype is a `stand_in` is taken as bytes, rather than refused.
     """
     device = queue.device
     if type(value) is DeviceArray:
@@ -205,9 +206,10 @@ async def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> De
     else:
         source = await on_host(queue, host.as_array, data)
     target = None if out is None else await borrow(queue, account, out, writable=True)
-    layout, as_bytes = layout_of(source.shape, source.dtype), host.is_bytes_like(data)
+    layout, is_scalar = layout_of(source.shape, source.dtype), isinstance(data, np.generic)
+    as_bytes = isinstance(data, bytes) or (not is_scalar and host.is_bytes_like(data))
     if target is None:
-        flat = as_bytes and not isinstance(data, np.generic)
+        flat = as_bytes and not is_scalar
         ours = layout_of((source.nbytes,), _BYTE) if flat else layout
         target = await uninitialized(queue, account, ours)
     else:

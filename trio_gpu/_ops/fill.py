@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._arrays.device_array import DeviceArray
+from .._arrays.dtypes import NARROW_FLOAT_TYPES
 from .._backends import records
 from .._runtime.queueing import OpQueue, add_records
 
@@ -56,6 +57,9 @@ def item_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
 
 def _is_kept(given: npt.NDArray[Any], item: npt.NDArray[Any]) -> bool:
     """Within one kind, NumPy cuts times and text short and wraps the integers of a record."""
+    if item.dtype.type in NARROW_FLOAT_TYPES:
+        # Those that have no infinity, no zero or no sign give NaN for what they cannot hold.
+        return bool((np.isnan(item) == np.isnan(given)).all())
     if given.dtype == item.dtype or item.dtype.kind in "fc":
         return True
     if given.dtype.names and item.dtype.names:

@@ -48,7 +48,7 @@ class Form:
         if cls is EnumOf:
             return EnumOf(description.cls, self._resolve(description.value))
         if cls is tuple:
-            shape, dtype, flags = description
+            shape, dtype, flags, *_ = description
             self.host_flags[len(self.layouts)] = flags
             self.layouts.append(_layout_on_device(shape, dtype, flags))
             return RecordOf(dtype) if flags & ONE_RECORD else self.layouts[-1]
@@ -71,4 +71,4 @@ def _layout_on_device(shape: tuple[int, ...], dtype: Any, flags: int) -> Layout 
     if flags & WRITEABLE and not fortran:
         return layout_of(shape, dtype)
     strides = f_strides(shape, dtype.itemsize) if fortran else None
-    return strided_layout_of(shape, strides, dtype, dtype.itemsize, not flags & WRITEABLE)
+    return strided_layout_of(shape, strides, dtype, not flags & WRITEABLE)
