@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .._arrays.dtypes import NARROW_FLOAT_TYPES
 from .._arrays.layout import Layout, StridedLayout
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
@@ -66,8 +67,10 @@ class CKernel(Kernel):
         if isinstance(description, np.dtype):
             return description
         cls = description if isinstance(description, type) else description.cls
-        if description is bool or (description is cls and issubclass(cls, np.number | np.bool_)):
-            return np.dtype(cls)
+        is_sized = cls is bool or cls in NARROW_FLOAT_TYPES or issubclass(cls, np.number | np.bool_)
+        if description is cls and is_sized:
+            dtype: np.dtype[Any] = np.dtype(cls)
+            return dtype
         advice = "an array, a NumPy scalar, or None for a null pointer"
         if type(description) is TupleOf:
             advice = "a struct as a NumPy record, and the arguments one by one, not in a tuple"
@@ -129,7 +132,8 @@ def _parameter(offset: int, index: int, kind: Any) -> Parameter:
     if kind.kind in "iu":
         return Parameter(offset, "q" if kind.kind == "i" else "Q", index)
     # A record's value is its bytes already.
-    return Parameter(offset, f"{kind.itemsize}s", index, None if kind.kind == "V" else _bytes_of)
+    convert = None if issubclass(kind.type, np.void) else _bytes_of
+    return Parameter(offset, f"{kind.itemsize}s", index, convert)
 
 
 def _bytes_of(scalar: np.generic) -> bytes:

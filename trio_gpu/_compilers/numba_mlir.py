@@ -26,8 +26,9 @@ from numba_cuda_mlir.numba_cuda.core.compiler_lock import global_compiler_lock
 from numba_cuda_mlir.numba_cuda.np.numpy_support import as_dtype, from_dtype
 from numba_cuda_mlir.numba_cuda.typing.typeof import typeof
 
+from .._arrays.dtypes import stands_for
 from .._arrays.exports import numba_item_type
-from .._arrays.layout import Layout, StridedLayout, stands_for
+from .._arrays.layout import Layout, StridedLayout
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.plan import ExceptionReport, LaunchPlan
@@ -191,7 +192,7 @@ def _kind(description: Any) -> Hashable:
 
 def _type(kind: Any) -> Any:
     if isinstance(kind, _ArrayKind):
-        dtype, ndim, order, readonly = kind.plain
+        dtype, ndim, order, readonly, _ = kind.plain
         return types.Array(_item_type(dtype), ndim, order, readonly=readonly, aligned=kind.aligned)
     if isinstance(kind, TupleOf):
         return types.BaseTuple.from_types([_type(item) for item in kind.items], kind.cls)
@@ -202,8 +203,6 @@ def _type(kind: Any) -> Any:
 
 def _item_type(dtype: np.dtype[Any]) -> Any:
     name = stands_for(dtype)
-    if name == "bfloat16":
-        return types.bfloat16
     if name is None:
         with contextlib.suppress(errors.NumbaError, NotImplementedError):
             return from_dtype(dtype)

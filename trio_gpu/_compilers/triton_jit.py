@@ -29,7 +29,8 @@ from triton.language import constexpr
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITCallable, JITFunction
 
-from .._arrays.layout import Layout, StridedLayout, stands_for
+from .._arrays.dtypes import NARROW_FLOAT_TYPES, stands_for
+from .._arrays.layout import Layout, StridedLayout
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.plan import LaunchPlan
@@ -39,6 +40,7 @@ from .parameters import Convert, Parameters, half_bits, single
 
 _WARP = 32
 _CONSTEXPR = "constexpr"
+_FLOATS = float, np.floating, *NARROW_FLOAT_TYPES
 _INTEGERS = dict(
     zip(["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"], "bhiqBHIQ", strict=True)
 )
@@ -293,7 +295,7 @@ def _inferred_rule(cls: type, specialize: bool, align: bool) -> _Rule | None:
         return lambda value: ("u1", "")
     if issubclass(cls, int | np.integer):
         return partial(_integer, specialize, align)
-    if issubclass(cls, float | np.floating):
+    if issubclass(cls, _FLOATS):
         return lambda value: ("fp32", "")
     return _constant_rule(cls) if issubclass(cls, (NoneType, constexpr, JITCallable)) else None
 
@@ -302,7 +304,7 @@ def _annotated_rule(annotation: str, kind: Any, align: bool) -> _Rule | None:
     cls, is_pointer = _class_of(kind), annotation[0] == "*"
     if (is_pointer or annotation in _INTEGERS) and issubclass(cls, int | np.integer):
         return partial(_declared_integer, annotation, align and cls is not bool)
-    is_number = issubclass(cls, int | float | np.integer | np.floating | np.bool_)
+    is_number = issubclass(cls, (int, np.integer, np.bool_, *_FLOATS))
     if (annotation in _SCALARS and is_number) or (is_pointer and cls is NoneType):
         return lambda value: (annotation, "")
     return None

@@ -11,9 +11,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from inspect import CO_VARARGS
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numba import cuda
 
+from ..._arrays.dtypes import particulars
 from ..._arrays.exports import numba_array_type, numba_item_type
 from ..._arrays.layout import Layout, StridedLayout
 from ..._backends.interface import Function
@@ -27,14 +29,17 @@ class _ArrayKind(NamedTuple):
     ndim: int
     order: str
     readonly: bool
+    #: Records are read with wider loads if their dtype has `align=True`, which `==` ignores.
+    particulars: Hashable
 
 
 def kind_of(description: Any) -> Hashable:
     """A description less what numba does not compile for: the lengths and strides of arrays."""
     cls = type(description)
     if cls is Layout or cls is StridedLayout:
-        shape, order = description.shape, description.order
-        return _ArrayKind(description.dtype, len(shape), order, description.readonly)
+        dtype, ndim = description.dtype, len(description.shape)
+        key = particulars(dtype) if description.is_record else None
+        return _ArrayKind(dtype, ndim, description.order, description.readonly, key)
     if cls is TupleOf:
         return TupleOf(description.cls, tuple(map(kind_of, description.items)))
     if cls is Adapted:
@@ -45,7 +50,7 @@ def kind_of(description: Any) -> Hashable:
 
 def numba_type(kind: Any) -> Any:
     if isinstance(kind, _ArrayKind):
-        return numba_array_type(*kind)
+        return numba_array_type(kind.dtype, kind.ndim, kind.order, kind.readonly)
     if isinstance(kind, RecordOf):
         return numba_item_type(kind.dtype)
     if isinstance(kind, TupleOf):
@@ -180,6 +185,8 @@ def scalar(types: Any, argtype: Any, exact: bool) -> list[tuple[str, Convert | N
         return [("?", None)]
     if argtype == types.float16:
         return [("H", half_bits)]
+    if argtype == types.bfloat16:
+        return [("H", lambda value: ml_dtypes.bfloat16(value).view(np.uint16))]
     if argtype == types.float32:
         return [("f", None if exact else single)]
     if argtype == types.float64:
