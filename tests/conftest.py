@@ -9,6 +9,8 @@ from support.kernels import add
 import trio_gpu
 from trio_gpu.testing._busy import KeepBusy
 
+pytest_plugins = ["support.cards"]
+
 
 @pytest.fixture
 async def small(gpu_device):

@@ -1,12 +1,13 @@
 """Choosing a device, and what the package exports."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.cards import driver_folder
+from support.common import environment
+from support.driver import variables
 
 import trio_gpu
 from trio_gpu import aio, crypto, testing
@@ -45,23 +46,21 @@ def test_neither_pytorch_nor_cupy_is_imported(gpu_device):
     assert python(code, gpu_device).stdout == "{'trio_gpu'}\n"
 
 
-def test_importing_touches_no_gpu(tmp_path):
+def test_importing_touches_no_gpu(pytestconfig):
     """Its driver is one that reports being started, so this can fail on a machine with no GPU."""
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler")
-    source = Path(__file__).parents[1] / "support" / "driver.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
-    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
     code = """if True:
         import trio_gpu.crypto, trio_gpu.testing
-        print("imported", "/dev/nvidia" in open("/proc/self/maps").read(), flush=True)
+        from support.driver import Driver
+        driver = Driver()
+        print(bool(driver.log), "/dev/nvidia" in open("/proc/self/maps").read())
         import numba.cuda
         numba.cuda.is_available()
+        print(driver.log[0].call)
     """
-    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
-    done = python(code, LD_LIBRARY_PATH=paths)
+    stand_in = variables(driver_folder(pytestconfig), cards=[])
+    done = python(code, PYTHONPATH=environment()["PYTHONPATH"], **stand_in)
     # The last call shows that a start would have been seen.
-    assert done.stdout.splitlines()[:2] == ["imported False", "cuInit"], done.stderr
+    assert done.stdout.splitlines() == ["False False", "cuInit"], done.stderr
 
 
 async def test_an_absent_gpu_is_not_replaced():
