@@ -270,3 +270,21 @@ async def test_inject_fault_refuses_a_gpu(gpu):
     with pytest.raises(RuntimeError, match="needs the CPU device"):
         inject_fault(gpu)
     await small_job(gpu)
+
+
+async def test_statistics_say_that_the_executor_is_broken_before_any_call_has():
+    with pytest.raises(BrokenGpuError):
+        async with open_gpu_executor("cpu") as gpu:
+            before = gpu.statistics().broken
+            inject_fault(gpu)
+            during = gpu.statistics().broken
+            await gpu.synchronize()
+    assert (before, during, gpu.statistics().broken) == (False, True, True)
+
+
+async def test_an_executor_that_has_ended_well_is_not_broken(gpu_device):
+    async with open_gpu_executor(gpu_device) as gpu:
+        assert str(gpu.device) == ("cpu" if gpu.device.kind == "cpu" else "cuda:0")
+        async with open_gpu_executor(str(gpu.device)) as other:
+            assert other.device == gpu.device
+    assert not gpu.statistics().broken

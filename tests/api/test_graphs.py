@@ -73,6 +73,13 @@ async def test_a_graph_outlives_the_stream_that_made_its_array(gpu):
     assert (await gpu.to_host(theirs) == 2).all()
 
 
+async def test_a_capture_that_records_nothing_is_refused(gpu):
+    x = await gpu.zeros(4, np.int64)
+    for body in (lambda _: add_to(gpu, x), lambda recorder: recorder.empty(4, np.int64)):
+        with pytest.raises(ValueError, match=r"recorded no work.*recorder"):
+            await gpu.capture(body)
+
+
 async def test_what_cannot_be_captured(gpu):
     x, recorders = await gpu.zeros(4, np.int64), []
 
@@ -87,6 +94,7 @@ async def test_what_cannot_be_captured(gpu):
         lambda recorder: recorder.to_device(np.zeros(5_000_000)),
         lambda recorder: recorder.run(add, x, 1, grid=1, block=1),
         lambda recorder: recorder.run_sync(int),
+        lambda recorder: recorder.trim(),
         lambda recorder: recorder.fork().__aenter__(),
         lambda recorder: recorder.gather(lambda _: trio.sleep(0), overlap=True),
     ):
@@ -95,6 +103,7 @@ async def test_what_cannot_be_captured(gpu):
 
     async def keep(recorder):
         recorders.append(recorder)
+        await add_to(recorder, x)
 
     await gpu.replay(await gpu.capture(keep))
     with pytest.raises(trio.ClosedResourceError):

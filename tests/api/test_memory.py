@@ -200,3 +200,10 @@ async def test_an_error_that_is_kept_holds_none_of_our_memory(gpu, size):
         left = gpu.statistics()
         assert (left.device_bytes, left.pinned_bytes) == (x.nbytes, 0)
     assert len(errors) == 2
+
+
+async def test_pinned_memory_never_shows_what_an_earlier_copy_staged(gpu):
+    for nbytes in 7 * KIB, 3000 * KIB:
+        await gpu.to_host(await gpu.to_device(np.ones(nbytes, np.uint8)))
+        arrays = [await gpu.pinned_empty(nbytes, np.uint8) for _ in range(4)]
+        assert not any(array.any() for array in arrays)

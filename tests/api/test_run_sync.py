@@ -22,19 +22,12 @@ async def test_run_sync_comes_after_our_work_and_waits_for_its_own(gpu, torch):
 
     def double():
         if tensor.is_cuda:
-            assert torch.cuda.current_stream().cuda_stream == int(gpu.stream.handle)
             torch.cuda._sleep(50_000_000)
         return tensor.mul_(2)
 
     await gpu.run_sync(double)
     await gpu.launch(slow_fill, x, 3, SLOW, grid=1, block=1)
     assert (await gpu.run_sync(double)).tolist() == [6] * 4
-
-
-@pytest.mark.cuda
-async def test_run_sync_sets_cupys_stream(gpu, cupy):
-    assert await gpu.run_sync(lambda: cupy.cuda.get_current_stream().ptr) == int(gpu.stream.handle)
-    assert await trio.to_thread.run_sync(lambda: cupy.cuda.get_current_stream().ptr) == 0
 
 
 async def test_run_sync_leaks_no_state(gpu, torch):

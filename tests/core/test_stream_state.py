@@ -262,28 +262,6 @@ def test_a_notification_goes_only_straight_after_its_submission(state, device):
     assert not state.notify(5)
 
 
-def test_a_deferred_free_waits_for_the_next_event_or_for_an_idle_stream(state):
-    def defer():
-        state.defer_free(block := FakeBlock())
-        return weakref.ref(block)
-
-    add(state, 1)
-    state.submit()
-    block = defer()
-    state.free_deferred_if_idle()
-    assert list(state.retained()) == [block()]
-    state.seal()
-    state.submit()
-    state.stream.finish()
-    assert block() is not None
-    state.retire(1)
-    assert block() is None
-    block = defer()
-    assert state.has_work()
-    state.free_deferred_if_idle()
-    assert block() is None
-
-
 def test_closing_gives_back_all_that_was_counted_and_kept(state, device):
     state.retain(block := FakeBlock())
     block = weakref.ref(block)

@@ -9,7 +9,7 @@ import numpy as np
 import trio
 from cuda.bindings import driver as cu
 from numba import cuda
-from support.common import HANG, ONE, begin, bump, counter, finish, small_job, use_once
+from support.common import HANG, ONE, begin, bump, counter, finish, small_job, until, use_once
 
 import trio_gpu
 from trio_gpu import crypto
@@ -89,6 +89,8 @@ async def capture():
         async with gpu.fork() as fork:
             async for _ in a_bit_of_everything(fork):
                 await fork.run(bump, theirs, 0, **ONE)
+        await gpu.empty(1 << 30, np.uint8)
+        await until(lambda: gpu.statistics().pooled_bytes < 1 << 30)  # it goes back meanwhile
         served.set()
 
     async with trio_gpu.open_gpu_executor("cuda") as gpu, trio.open_nursery() as nursery:

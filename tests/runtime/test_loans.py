@@ -68,10 +68,16 @@ async def test_a_lone_call_on_an_idle_stream_is_ordered_with_no_event(device, tm
         for _ in range(3):
             device.log.clear()
             await gpu.run_sync(device.log.append, "called")
-            assert device.log == [WAIT, "called", WAIT]
+            assert device.log == ["called", WAIT]
         assert gpu.statistics().checkpoints == gpu.statistics().syncs == 3
         assert gpu._stream.is_idle() and not gpu._stream.resources.roster.busy
     assert len(spans_of(trace(timeline, tmp_path), "sync")) >= 3
+
+
+async def test_a_stream_that_the_libraries_get_follows_the_default_stream_first(device):
+    async with open_gpu_executor("cpu") as gpu, gpu.fork(library_stream=True) as fork:
+        await fork.run_sync(device.log.append, "called")
+        assert device.log == [WAIT, "called", WAIT]
 
 
 async def test_work_on_the_default_stream_is_waited_for_and_keeps_its_arguments(device):
@@ -121,7 +127,7 @@ async def test_nothing_reaches_a_driver_that_was_locked_during_the_call(device):
         await until_waiting(gpu, 1)
         meanwhile = device.log.copy()
         unlock.set()
-    assert meanwhile == [WAIT] and device.log[:3] == [WAIT, WAIT, EVENT]
+    assert meanwhile == [] and device.log[:2] == [WAIT, EVENT]
 
 
 async def test_a_call_that_was_cancelled_meanwhile_says_so_though_the_stream_is_idle(device):
@@ -177,7 +183,7 @@ async def test_no_op_waits_for_company_while_a_function_could_overtake_it(device
         gpu._stream.enqueue_nowait(add_records, ([records.command(WAIT, 1)], ()), awaited=True)
         return device.log.copy()
 
-    async with open_gpu_executor("cpu") as gpu:
+    async with open_gpu_executor("cpu") as parent, parent.fork(library_stream=True) as gpu:
         assert await gpu.run_sync(trio.from_thread.run_sync, queue_as_run_does) == [WAIT]
         assert queue_as_run_does() == []
         assert (await gpu.run_sync(device.log.copy))[:1] == [WAIT]
@@ -185,7 +191,7 @@ async def test_no_op_waits_for_company_while_a_function_could_overtake_it(device
 
 
 async def test_a_batch_keeps_out_of_a_locked_driver_after_a_call_has_ended(device):
-    async with open_gpu_executor("cpu") as gpu:
+    async with open_gpu_executor("cpu") as parent, parent.fork(library_stream=True) as gpu:
         counter, lock = await warm_counter(gpu), gpu._stream.lock
         await gpu.run_sync(int)
         for _ in range(12):  # enough to begin a batch

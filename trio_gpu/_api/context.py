@@ -21,7 +21,7 @@ from .._arrays.mistakes import check_our_calls_awaited, note_unawaited
 from .._backends.interface import DeviceInfo
 from .._core.accounts import Account
 from .._core.stream_state import Status
-from .._ops import copy, events, files, run, run_sync
+from .._ops import copy, events, files, run, run_sync, thread_settings
 from .._ops.config import by_threads
 from .._ops.errors import clear_frames, leaving
 from .._ops.graph import Graph, build, replay
@@ -59,6 +59,10 @@ class GpuStatistics:
     #: Bytes in use by arrays or queued work, not those that are merely pooled.
     device_bytes: int
     pinned_bytes: int
+    #: Device memory that the pools hold idle. They are the process's, not this executor's alone.
+    pooled_bytes: int
+    #: Whether the executor has failed.
+    broken: bool
 
 
 class GpuContext:
@@ -80,11 +84,17 @@ class GpuContext:
     @property
     @enable_ki_protection
     def stream(self) -> Any:
-        """Its numba.cuda stream, for `kernel[grid, block, gpu.stream](...)`."""
+        """Its numba.cuda stream, for `kernel[grid, block, gpu.stream](...)`.
+
+        From then on, this context and the default stream wait for each other, as in numba.
+        """
         stream = self._stream
         if stream.state.status is not Status.OPEN:
             raise stream.refusal()
-        return stream.hand_out()
+        before, numba_stream = stream.handle, stream.hand_out()
+        if stream.for_libraries and stream.handle != before:
+            thread_settings.move_libraries(stream, before)
+        return numba_stream
 
     @enable_ki_protection
     async def _call(
@@ -108,7 +118,7 @@ class GpuContext:
         await self._call(lambda stream: stream.waits.synchronize(), waits=True)
 
     async def empty(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
-        """A new array on the device, holding whatever its memory held before."""
+        """A new array on the device, with arbitrary contents."""
         return await self._call(copy.empty, self._account, parse_layout(shape, dtype))
 
     async def zeros(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
@@ -205,19 +215,20 @@ class GpuContext:
         *args: object,
         grid: _Shape | None = None,
         block: _Shape | None = None,
-        threads: SupportsIndex | None = None,
+        threads: _Shape | None = None,
         shared_bytes: int = 0,
     ) -> None:
         """`launch` with no checkpoint, for chains of kernels.
 
         Raises `trio.WouldBlock` if the kernel needs `prepare`, or if 16,384 operations are waiting.
+        Once `stream` has been read none can wait, since a launch by hand would overtake them.
         """
         stream = self._stream
         try:
             if threads is not None:
                 grid, block = by_threads(threads, grid, block)
             binding, values = bind(stream, kernel, args, grid, block, shared_bytes, False)
-            stream.enqueue_nowait(binding.encode, (values, []), False, True)
+            stream.enqueue_nowait(binding.encode, (values, []), False, not stream.handed_out)
             if binding.is_adapted:
                 values[-1].call()
         except BaseException as error:
@@ -231,12 +242,12 @@ class GpuContext:
         *args: object,
         grid: _Shape | None = None,
         block: _Shape | None = None,
-        threads: SupportsIndex | None = None,
+        threads: _Shape | None = None,
         shared_bytes: int = 0,
     ) -> None:
         """Queue a kernel, whose arrays are on the device.
 
-        Give `grid` and `block`, or `threads` for at least that many in one dimension.
+        Give `grid` and `block`, or `threads` for at least that many along each axis.
         """
         stream = self._stream
         stream.calls += 1
@@ -267,7 +278,7 @@ class GpuContext:
         *args: object,
         grid: _Shape | None = None,
         block: _Shape | None = None,
-        threads: SupportsIndex | None = None,
+        threads: _Shape | None = None,
         shared_bytes: int = 0,
     ) -> None:
         """Launch and wait. NumPy arrays are copied up, and those that the kernel writes back."""
@@ -295,13 +306,17 @@ class GpuContext:
             raise
 
     async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
-        """Call `fn` in a thread, on this stream for PyTorch and CuPy, and wait for its work."""
+        """Call `fn` in a thread once this context's work has ended, and wait for `fn`'s own."""
         check_our_calls_awaited(args, "an argument")
         try:
             return await self._call(run_sync.run_sync, fn, args, waits=True)
         except Exception as error:
             note_unawaited(error, args, "an argument")
             raise
+
+    async def trim(self) -> None:
+        """Give idle pooled memory back to the driver now, rather than within a few seconds."""
+        await self._call(lambda stream: self._executor.trim())
 
     @enable_ki_protection
     def record(self, *, timing: bool = False) -> GpuEvent:
@@ -416,20 +431,34 @@ class GpuContext:
         return tuple(results)
 
     def fork(
-        self, *, priority: int | None = None, reserve: int = 0, abandon_on_cancel: bool = False
+        self,
+        *,
+        priority: int | None = None,
+        reserve: int = 0,
+        abandon_on_cancel: bool = False,
+        library_stream: bool = False,
     ) -> AbstractAsyncContextManager[GpuContext]:
         """A context with a stream of its own, whose work starts after what this one has queued.
 
         A lower `priority` runs first. Entering waits until `reserve` bytes of device memory are set
         aside for it. Leaving waits for its work, unless that is cancelled and `abandon_on_cancel`.
+        With `library_stream`, PyTorch and CuPy use its stream in `run_sync`, not their default one.
         """
         context = partial(GpuContext, self._executor)
-        return Fork(self._stream, self._account, context, priority, reserve, abandon_on_cancel)
+        return Fork(
+            self._stream,
+            self._account,
+            context,
+            priority,
+            reserve,
+            abandon_on_cancel,
+            library_stream,
+        )
 
     @enable_ki_protection
     def statistics(self) -> GpuStatistics:
         resources = self._stream.resources
-        resources.device.free_deferred_if_idle()
+        resources.device.exports.release()
         return GpuStatistics(
             checkpoints=resources.counters.checkpoints,
             syncs=resources.counters.syncs,
@@ -437,6 +466,8 @@ class GpuContext:
             tasks_waiting=self._executor.tasks_waiting(),
             device_bytes=resources.memory.in_use(),
             pinned_bytes=resources.staging.in_use() + resources.pinned.in_use(),
+            pooled_bytes=resources.device.memory.free_bytes(),
+            broken=self._executor.has_failed(),
         )
 
 
@@ -453,7 +484,7 @@ class _Recorder(GpuContext):
         self._stream.check()
         refuse("a call that waits")
 
-    synchronize = to_host = run = run_sync = write_file = _refuse_to_wait
+    synchronize = to_host = run = run_sync = write_file = trim = _refuse_to_wait
 
     async def read_file(self, path: object, **options: object) -> NoReturn:
         refuse("reading a file")

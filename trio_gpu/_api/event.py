@@ -67,6 +67,6 @@ def check_event(event: object, stream: Stream, call: str) -> None:
     theirs, ours = event._stream.device, stream.device
     if theirs is not ours:
         raise ValueError(
-            f"this event is of {theirs.info.kind}:{theirs.info.index}, another device than "
-            f"{ours.info.kind}:{ours.info.index}: `await event.wait()` orders work across devices"
+            f"this event is of {theirs.info}, another device than {ours.info}: "
+            "`await event.wait()` orders work across devices"
         )

@@ -27,6 +27,7 @@ class Fork(Generic[Context]):
         priority: int | None,
         reserve: int,
         abandon: bool,
+        library_stream: bool,
     ) -> None:
         self._parent, self._account, self._make_context = parent, account, make_context
         self._priority, self._abandon = parent.priority, abandon
@@ -37,7 +38,7 @@ class Fork(Generic[Context]):
         self._reserve = whole_number(reserve, "reserve is a whole number of bytes")
         if self._reserve < 0:
             raise ValueError(f"reserve is a number of bytes, 0 or more, not {reserve}")
-        self._entered = False
+        self._library_stream, self._entered = library_stream, False
 
     def __enter__(self) -> NoReturn:
         raise TypeError("use `async with gpu.fork()`, not `with`")
@@ -68,7 +69,9 @@ class Fork(Generic[Context]):
             )
         stream = None
         try:
-            self._stream = stream = await resources.open_stream(self._priority, self._account, "")
+            self._stream = stream = await resources.open_stream(
+                self._priority, self._account, for_libraries=self._library_stream
+            )
             parent.check()
             events.follow(stream, parent)
         except BaseException:

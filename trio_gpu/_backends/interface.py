@@ -111,7 +111,14 @@ class BackendStream(ABC):
         """Make another library's stream, or the caller if there are no streams, wait for us."""
 
     @abstractmethod
-    def numba_stream(self) -> Any: ...
+    def numba_stream(self) -> Any:
+        """Once `become_blocking` has been called."""
+
+    def become_blocking(self) -> None:  # noqa: B027
+        """From now on, it and the default stream wait for each other, as numba's streams do.
+
+        That changes its `handle`. It counts as a call of `submit`.
+        """
 
 
 class StreamPool(ABC):
@@ -173,12 +180,18 @@ class Backend(ABC):
     memory: Memory
     pinned: Memory
     multiprocessors: int
+    #: How many of the host's cores this process may use.
+    cores: int
     #: The priorities that its streams can have. Lower runs first, and 0 is the default.
     priorities: range
     #: For how many seconds polling an event is better than sleeping.
     poll_time: float
     #: A stream with no work of its own, for exports that must follow several streams.
     export_stream: int | None = None
+    #: Where other libraries queue their work unless they are told otherwise, if there are streams.
+    default_stream: int | None = None
+    #: Whether freeing memory waits for every running kernel.
+    freeing_waits = False
 
     def attached(self, *, for_our_calls: bool = False) -> AbstractContextManager[object]:
         """Lets this thread use the device through other libraries, and then puts it back. Quick.
@@ -197,6 +210,17 @@ class Backend(ABC):
     @abstractmethod
     def new_event(self, timing: bool) -> int:
         """An event that can be recorded again and again. It is never 0, and never freed. Quick."""
+
+    def record_if_busy(self, event: int, stream: int) -> bool:
+        """Record an event on any library's stream, and say so, if that has work. Quick.
+
+        Never raises: after a fault, no stream has work.
+        """
+        raise NotImplementedError
+
+    def has_reached(self, event: int) -> bool:
+        """For an event of `record_if_busy`. Quick. Never raises."""
+        raise NotImplementedError
 
     @abstractmethod
     def seconds_between(self, earlier: int, later: int) -> float:

@@ -10,11 +10,14 @@ from typing import Any
 from .._backends import discovery
 from .._backends.interface import Backend, StartThread
 from .driver_lock import DriverLock
+from .dropped_exports import DroppedExports
 from .events import EventPool
 from .holds import Hold
+from .markers import Marker
 from .poller import EventPoller
 from .pool import Block, Pool
 from .stream_state import StreamState
+from .trimmer import Trimmer
 
 
 class DeviceState:
@@ -24,8 +27,9 @@ class DeviceState:
         self.backend, self.info = backend, backend.info
         self.lock = DriverLock()
         self.poller = EventPoller(start_thread)
-        self.memory = Pool(backend.memory)
-        self.pinned = Pool(backend.pinned)
+        self.trimmer = Trimmer(self)
+        self.memory = Pool(backend.memory, self.trimmer.set_timer)
+        self.pinned = Pool(backend.pinned, self.trimmer.set_timer)
         self.events = EventPool(backend, timing=False)
         self.timing_events = EventPool(backend, timing=True)
         #: For each of the users' kernels, its compiler's record of it. See `_compilers`.
@@ -37,8 +41,7 @@ class DeviceState:
         #: Every stream that may have work, and those among them that are shared.
         self.streams: set[StreamState] = set()
         self.shared_streams: set[StreamState] = set()
-        #: How often memory has been handed to those, to be freed after their work.
-        self.deferrals = 0
+        self.exports = DroppedExports(lambda: self._mark_work(self.shared_streams), self.lock)
         #: Whether another library's array has held a secret. It may have been one that we exported.
         self._exports_hold_secrets = False
         self.holds: set[Hold] = set()
@@ -57,6 +60,22 @@ class DeviceState:
         """With the driver lock held: wait for submissions that were already on their way."""
         for stream in self.streams.copy():
             stream.quiesce()
+        self.exports.quiesce()
+
+    def _mark_work(self, streams: set[StreamState]) -> Marker:
+        """That of the default stream too."""
+        handles = self.backend.default_stream, *(each.stream.handle for each in streams.copy())
+        return Marker(self.backend, self.events, filter(None, handles))
+
+    def mark_all_work(self) -> Marker:
+        return self._mark_work(self.streams)
+
+    def reclaim_ended_work(self) -> None:
+        """Work that nobody has waited for holds its memory until its executor looks."""
+        streams = () if self.lock.locked else self.streams.copy()
+        if any(each.has_work() and each.stream.idle() for each in streams):
+            for reclaim in self.reclaimers.copy():
+                reclaim()
 
     def mark_secret(self, owner: object) -> None:
         """As `Block.mark_secret`, for whatever keeps an array's memory valid."""
@@ -68,13 +87,8 @@ class DeviceState:
     def defer_free(self, block: Block) -> None:
         if self._exports_hold_secrets:
             block.mark_secret()
-        for stream in self.shared_streams.copy():
-            stream.defer_free(block)
-        self.deferrals += 1
-
-    def free_deferred_if_idle(self) -> None:
-        for stream in self.shared_streams.copy():
-            stream.free_deferred_if_idle()
+        if self.backend.default_stream is not None:
+            self.exports.unmarked.append(block)
 
     def discard_dropped(self) -> bool:
         """Says whether the backend's `tidy` is now due."""

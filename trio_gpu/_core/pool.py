@@ -141,9 +141,9 @@ class Pool:
 
     def _take_spares(self, *, secret: bool) -> list[Span]:
         """Take the small spares that hold secrets out of the pool, or those that hold none."""
-        taken = []
+        taken: list[Span] = []
         for spares in list(self._spares.values()):
-            others = []
+            others: list[Span] = []
             with contextlib.suppress(IndexError):
                 while True:
                     span = spares.pop()

@@ -20,8 +20,8 @@ some number.
     ABANDONED   no           a worker thread       CLOSED by `close`
     CLOSED      no           nobody
 
-Only whoever looks after it changes it, except that any thread may `submit`, `retain`, `share` and
-`defer_free`, since an array may be exported or dropped anywhere.
+Only whoever looks after it changes it, except that any thread may `submit`, `retain` and `share`,
+since an array may be exported anywhere.
 """
 
 from __future__ import annotations
@@ -38,7 +38,6 @@ from .commands import Callback, CommandBuffer, Dependency, Timer
 from .driver_lock import DriverLock
 from .events import EventPool
 from .limits import SHALLOW, Limits
-from .pool import Block
 from .submission import Submission
 
 
@@ -94,7 +93,6 @@ class StreamState:
         self.in_flight = self.overflow = 0
         #: Whether others have the stream itself, and so may queue work that we know nothing of.
         self.shared = False
-        self._deferred_frees: list[Block] = []
         self._submitting = threading.Lock()
         #: Once records have been lost, no later ones go in, so that no wait can succeed.
         self._fault: DeviceFault | None = None
@@ -112,7 +110,7 @@ class StreamState:
     def has_work(self) -> bool:
         buffer = self.buffer
         in_buffer = buffer.records or buffer.retained or buffer.dependencies
-        return bool(in_buffer or self.submissions or self._deferred_frees)
+        return bool(in_buffer or self.submissions)
 
     def add_dependency(self, dependency: Dependency) -> None:
         """Later work starts after it."""
@@ -131,9 +129,6 @@ class StreamState:
 
     def seal(self, submission: Submission | None = None) -> Submission:
         commands = self.buffer
-        # Whatever any thread queued by hand before it dropped these will lie before the event.
-        if self._deferred_frees:
-            commands.retained.update(self._take_deferred_frees())
         if commands.mirrored or commands.joinable:
             commands.finish()
         submission = submission or Submission(self.stream, self._events)
@@ -334,7 +329,6 @@ class StreamState:
         return any(block in buffer.retained for buffer in self.buffers())
 
     def retained(self) -> Iterator[object]:
-        yield from self._deferred_frees.copy()
         for buffer in self.buffers():
             yield from buffer.retained.copy()
 
@@ -344,21 +338,9 @@ class StreamState:
     def share(self) -> None:
         self.shared = True
 
-    def defer_free(self, block: Block) -> None:
-        """Keep dropped memory for as long as work queued by hand may be using it."""
-        self._deferred_frees.append(block)
-
-    def _take_deferred_frees(self) -> list[Block]:
-        blocks = []
-        with contextlib.suppress(IndexError):
-            while True:
-                blocks.append(self._deferred_frees.pop())
-        return blocks
-
-    def free_deferred_if_idle(self) -> None:
-        blocks = self._take_deferred_frees()
-        if blocks and (self._lock.locked or not self.stream.idle()):
-            self._deferred_frees.extend(blocks)
+    def become_blocking(self) -> None:
+        with self._submitting:
+            self.stream.become_blocking()
 
     # The end.
 
@@ -389,7 +371,6 @@ class StreamState:
             self.submissions.pop().let_go()
         if not self.buffer.is_empty():
             self.buffer = CommandBuffer()
-        self._deferred_frees.clear()
         if self.in_flight:
             self._limits.add(-self.in_flight)
             self.in_flight = 0

@@ -43,6 +43,11 @@ def _add_replay(stream: Stream, buffer: CommandBuffer, graph: Graph) -> None:
 
 
 async def build(stream: Stream, captured: CommandBuffer, producers: set[int]) -> Graph:
+    if not captured.records:
+        raise ValueError(
+            "the capture recorded no work, so replaying it would do nothing: call `launch` and the "
+            "rest on the recorder, the function's first argument, and not on the outer context"
+        )
     # Any other producer's stream may be gone by the time of a replay, so it is waited for now.
     if others := producers - {DEFAULT_STREAM}:
         for producer in others:

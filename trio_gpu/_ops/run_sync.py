@@ -1,14 +1,17 @@
-"""`run_sync`: blocking code of other libraries, in a thread, on a context's stream.
+"""`run_sync`: blocking code of other libraries, in a thread, in a context's order.
+
+PyTorch and CuPy stay on their default stream, as in any other thread. Each reuses a freed block at
+once on the stream that allocated it, so work on any other stream could still be reading that block.
+Only a fork that was opened with `library_stream=True` gives them its own.
 
 We cannot see what the function touches: it may be in a dictionary, a closure or a global. So it is
 ordered by streams, and not by arrays.
 
-- Before it, the context's stream waits for every stream on which its caller may have left work: the
-  default stream, and PyTorch's and CuPy's current ones.
 - It is called once our own queued work has ended, and that of the caller's side streams, since it
   may use any stream to read the results. Making the default stream wait for ours instead would hold
   up every other user of that stream.
-- After it, the context's stream waits for the default stream, where numba puts its work.
+- A stream that the libraries are given first waits for the default stream.
+- Afterwards, the context's stream waits for the default stream.
 
 If the call is the stream's only user, those waits skip the buffer. If the stream is then idle when
 the function has returned, the call needs no event, and no more rounds than its thread does.
@@ -60,13 +63,15 @@ async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
     if stream.handle is not None:
         await stream.wait_until_unlocked()
         for producer, owner in imports.streams_of_caller(stream.device, args):
-            if producer == DEFAULT_STREAM and not must_wait and stream.follow_if_unused(producer):
+            if producer == DEFAULT_STREAM and (
+                not stream.for_libraries or (not must_wait and stream.follow_if_unused(producer))
+            ):
                 continue
             await stream.enqueue(follow_producer, (producer, imports.Keepsake(owner)))
             must_wait |= producer not in (DEFAULT_STREAM, stream.handle)
     if must_wait:
         await stream.waits.reach(stream.record())
-    if stream.handle is not None:
+    if stream.handle is not None and stream.for_libraries:
         await stream.wait_until_unlocked()
         if stream.state.has_work() or not stream.state.shared:
             stream.share()
@@ -91,7 +96,7 @@ def _in_use(fn: object, args: Sequence[object], results: list[Any]) -> Iterator[
 
 async def _call_and_wait(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
     workers = stream.resources.workers
-    default_stream = None if stream.handle is None else DEFAULT_STREAM
+    handle = stream.handle
     results: list[T] = []
     stream.lend()
     try:
@@ -100,7 +105,10 @@ async def _call_and_wait(stream: Stream, fn: Callable[..., T], args: Sequence[ob
                 await workers.in_thread(workers.run_sync_limiter, _call_on_stream, stream, fn, args)
             )
         finally:
-            idle = stream.end_loan(_in_use(fn, args, results), default_stream)
+            used = [] if handle is None else [DEFAULT_STREAM]
+            if handle is not None and handle != stream.handle:  # `gpu.stream` was read meanwhile
+                used.append(handle)
+            idle = stream.end_loan(_in_use(fn, args, results), used)
     except Exception as error:
         stream.check_device()  # if a fault is behind the error, the executor is broken
         _release_if_out_of_memory(error)

@@ -14,7 +14,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from .._backends.interface import BackendStream
 from .._runtime.stream import Stream
 
 T = TypeVar("T")
@@ -99,27 +98,60 @@ def _recent_torch() -> Any:
 
 
 # Our streams last as long as the process, so each library's object for one is made only once.
+# In place of a handle, None stands for the library's default stream.
 
 
 @functools.cache
-def _torch_stream(torch: Any, stream: BackendStream, index: int) -> tuple[int, int, int] | None:
+def _torch_stream(torch: Any, handle: int | None, index: int) -> tuple[int, int, int]:
     """As `torch._C` names streams."""
-    if stream.handle is None or not torch.cuda.is_available():
-        return None
-    torch.cuda.init()
-    made = torch.cuda.ExternalStream(stream.handle, index)
+    cuda = torch.cuda
+    made = cuda.default_stream(index) if handle is None else cuda.ExternalStream(handle, index)
     return made.stream_id, made.device_index, made.device_type
 
 
 @functools.cache
-def _cupy_stream(cupy: Any, stream: BackendStream, index: int) -> Any:
+def _starts_cuda(torch: Any) -> bool:
+    if available := bool(torch.cuda.is_available()):
+        torch.cuda.init()
+    return available
+
+
+class _Exported(NamedTuple):
+    """A stream, in the protocol by which libraries take each other's."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@functools.cache
+def _cupy_stream(cupy: Any, handle: int | None, index: int) -> Any:
+    if handle is None:
+        return cupy.cuda.Stream.null
     if hasattr(cupy.cuda.Stream, "from_external"):
-        return cupy.cuda.Stream.from_external(stream.numba_stream())
-    return cupy.cuda.ExternalStream(stream.handle, index)
+        return cupy.cuda.Stream.from_external(_Exported(handle))
+    return cupy.cuda.ExternalStream(handle, index)
+
+
+def _handle_for_libraries(stream: Stream) -> int | None:
+    return stream.handle if stream.for_libraries else None
+
+
+def move_libraries(stream: Stream, earlier: int | None) -> None:
+    """The stream has a new handle. If this thread's libraries have the earlier one, they follow."""
+    torch: Any = sys.modules.get("torch")
+    cupy: Any = sys.modules.get("cupy")
+    index = stream.device.info.index
+    uses_cuda = torch is not None and torch.cuda.is_initialized()
+    if uses_cuda and torch._C._cuda_getCurrentRawStream(index) == earlier:
+        torch._C._cuda_setStream(*_torch_stream(torch, stream.handle, index))
+    if cupy is not None and cupy.cuda.get_current_stream(index).ptr == earlier:
+        _cupy_stream(cupy, stream.handle, index).use()
 
 
 def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    """Call it with the stream current in whichever of the two libraries has been imported."""
+    """Call it on the stream that whichever of the two libraries has been imported is to use."""
     with stream.device.backend.attached():
         found = None
         if (torch := _recent_torch()) is not None:
@@ -140,11 +172,11 @@ def _call_in_torch(stream: Stream, fn: Callable[..., T], args: Sequence[object])
         return _call_in_cupy(stream, fn, args)
     index, native = stream.device.info.index, torch._C
     with native._InferenceMode(False):  # which turns grad mode on too
-        if (ours := _torch_stream(torch, stream.state.stream, index)) is None:
+        if stream.handle is None or not _starts_cuda(torch):
             return _call_in_cupy(stream, fn, args)
         # Our context is current, and so our device is. Setting a stream makes it so again.
         found = native._cuda_getCurrentStream(index)
-        native._cuda_setStream(*ours)
+        native._cuda_setStream(*_torch_stream(torch, _handle_for_libraries(stream), index))
         try:
             return _call_in_cupy(stream, fn, args)
         finally:
@@ -156,5 +188,5 @@ def _call_in_cupy(stream: Stream, fn: Callable[..., T], args: Sequence[object]) 
     if cupy is None or stream.handle is None:
         return fn(*args)
     index = stream.device.info.index
-    with cupy.cuda.Device(index), _cupy_stream(cupy, stream.state.stream, index):
+    with cupy.cuda.Device(index), _cupy_stream(cupy, _handle_for_libraries(stream), index):
         return fn(*args)

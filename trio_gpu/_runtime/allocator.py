@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import trio
@@ -30,7 +31,7 @@ from .workers import Workers
 #: Starts one of the executor's own tasks.
 Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 
-#: Seconds between looks at other executors' work, of whose end nobody tells us.
+#: Seconds between looks at work that is not this executor's.
 _PAUSE = 2e-3
 #: For how many seconds an answer of the driver's is taken to hold.
 _ANSWER_LASTS = 0.05
@@ -245,7 +246,7 @@ class Allocator:
     async def _serve_one(self, *, idle: bool, last_chance: bool) -> bool:
         """Says whether it did anything. If not, it did not yield either."""
         self.account.when_released(self._roster.notify_from_thread)
-        self._roster.reap_shared()
+        self._device.exports.release()
         for request, passing in self._candidates(idle=idle):
             if self._grant(request, passing):
                 return True
@@ -259,7 +260,9 @@ class Allocator:
         """Nobody can be served. Returns for how many rounds in a row nothing has been under way."""
         heads = self._heads()
         others = self._other_streams(heads)
-        idle_rounds = 0 if self._is_busy() or others else idle_rounds + 1
+        # Nobody tells us when other executors' work ends, or other libraries'.
+        must_poll = bool(others) or any(map(self._pool.owns, self._device.exports.blocks()))
+        idle_rounds = 0 if self._is_busy() or must_poll else idle_rounds + 1
         can_fail = False
         for request in heads:
             shortfall = max(self._excess(request), request.driver_lacks)
@@ -278,7 +281,7 @@ class Allocator:
         in_doubt = self.waiting > 1 and any(request.is_in_doubt() for request in heads)
         if in_doubt or (0 < idle_rounds <= GRACE_ROUNDS and (can_fail or self._allocations)):
             await trio.lowlevel.checkpoint()
-        elif others:
+        elif must_poll:
             for reclaim in self._device.reclaimers.copy():
                 reclaim()
             await self._workers.start(partial(time.sleep, _PAUSE)).result()
@@ -311,14 +314,15 @@ class Allocator:
         """Counts no further than `enough`. With `others`, any executor's memory will do."""
         blocks: set[Block] = set()
         total = 0
-        for streams in ((stream.state for stream in self._roster.busy), others or ()):
-            for block in (used for stream in streams for used in stream.retained()):
-                if total >= enough:
-                    return total
-                if type(block) is Block and block not in blocks and self._pool.owns(block):
-                    blocks.add(block)
-                    if others is not None or self.account in block.account.lineage():
-                        total += block.nbytes
+        streams = chain((stream.state for stream in self._roster.busy), others or ())
+        retained = (used for stream in streams for used in stream.retained())
+        for block in chain(self._device.exports.blocks(), retained):
+            if total >= enough:
+                break
+            if type(block) is Block and block not in blocks and self._pool.owns(block):
+                blocks.add(block)
+                if others is not None or self.account in block.account.lineage():
+                    total += block.nbytes
         return total
 
     def _mark_work(self) -> Callable[[], bool]:

@@ -157,7 +157,9 @@ class Executor:
 
     # Streams.
 
-    async def open_stream(self, priority: int, account: Account, name: str = "") -> Stream:
+    async def open_stream(
+        self, priority: int, account: Account, name: str = "", for_libraries: bool = False
+    ) -> Stream:
         """`priority` is one that the device has. Without a name, it is numbered as a fork."""
         device, pool = self._device, self.resources.stream_pool
         while (backend_stream := pool.take(priority)) is None:
@@ -172,7 +174,9 @@ class Executor:
             pool.give_back(backend_stream)
             raise self.health.closed()
         name = name or f"fork {next(self._fork_numbers)}"
-        stream = Stream(self.resources, backend_stream, name, priority, account, self._closed)
+        stream = Stream(
+            self.resources, backend_stream, name, priority, account, self._closed, for_libraries
+        )
         self._streams.add(stream)
         device.streams.add(stream.state)
         return stream
@@ -200,7 +204,7 @@ class Executor:
                     kernels.add(self._device.function_names[work.function])
         message = f"the device has failed: {error}. Kernels in flight: "
         message += ", ".join(sorted(kernels)) or "none of ours"
-        if any(stream.state.shared for stream in self._streams):
+        if any(stream.handed_out or stream.was_lent for stream in self._streams):
             message += ", and any that were launched by hand or in run_sync"
         return message
 
@@ -245,6 +249,29 @@ class Executor:
             if not self._device.streams and pool.reserved_bytes() > _KEPT_SEGMENTS * SEGMENT:
                 shrink = partial(pool.shrink, _KEPT_SEGMENTS)
                 await self._workers.start(shrink, exclusive=True).done.wait()
+
+    async def trim(self) -> None:
+        device = self._device
+        if device.backend.freeing_waits and device.would_deadlock():
+            raise RuntimeError("freeing memory would wait for the hold for ever: trim after it")
+        self._roster.reap()
+        device.exports.release()
+
+        def trim() -> None:
+            device.backend.tidy()
+            device.memory.shrink()
+            device.pinned.shrink(keep=1)  # every copy needs some, and pinning locks the driver
+
+        await self._workers.start(trim, exclusive=device.backend.freeing_waits).result()
+
+    def has_failed(self) -> bool:
+        """Also if no call has met the fault yet."""
+        if self.health.fault is None and not (self.health.left or self._device.lock.locked):
+            try:
+                self.resources.stream_pool.check()
+            except DeviceFault:
+                return True
+        return self.health.fault is not None
 
     def stop(self) -> None:
         self._draining = True

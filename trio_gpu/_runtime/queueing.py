@@ -36,6 +36,8 @@ class OpQueue(ABC):
     staging: Staging
     #: The stream as other libraries know it, if there is one.
     handle: int | None = None
+    #: Whether a user has that stream, and may queue work on it at any moment.
+    handed_out = False
 
     def __init__(self, resources: Resources, name: str, counters: Counters) -> None:
         self.resources, self.device, self.name = resources, resources.device, name

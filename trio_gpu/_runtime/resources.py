@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._backends.interface import StreamPool
-from .._core.accounts import Account
 from .._core.device_state import DeviceState
 from .._core.limits import Limits
 from .allocator import Allocator
@@ -44,5 +43,5 @@ class Resources:
     claims: Claims
     counters: Counters
     tracer: Tracer | None
-    #: Gives another `Stream`, for a priority, an account and a name.
-    open_stream: Callable[[int, Account, str], Awaitable[Any]]
+    #: Gives another `Stream`, as `Executor.open_stream` does.
+    open_stream: Callable[..., Awaitable[Any]]

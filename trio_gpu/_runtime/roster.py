@@ -45,9 +45,8 @@ class Roster:
     def __init__(self, device: DeviceState, limits: Limits) -> None:
         self._device, self._limits = device, limits
         self._token = trio.lowlevel.current_trio_token()
-        #: Streams that may have work or waiting tasks, and streams that are shared.
+        #: Streams that may have work or waiting tasks.
         self.busy: set[Attended] = set()
-        self.shared: set[Attended] = set()
         #: To be stepped in the next round.
         self.due: dict[Attended, None] = {}
         #: To be stepped when the driver is unlocked, and the executor has room again.
@@ -56,7 +55,6 @@ class Roster:
         #: driver. Every stream then waits for its work, even if none of its tasks does.
         self.reclaiming = 0
         self._reclaiming_room = False
-        self._deferrals_seen = -1
         self._retiring: list[Attended] = []
         self._for_progress: parking.Group = {}
         self._sleeper: Task | None = None
@@ -108,7 +106,6 @@ class Roster:
 
     def forget(self, stream: Attended) -> None:
         self.busy.discard(stream)
-        self.shared.discard(stream)
         self.due.pop(stream, None)
         self._stalled.pop(stream, None)
 
@@ -134,16 +131,6 @@ class Roster:
     def reap(self) -> None:
         for stream in self.busy.copy():
             stream.reap()
-        self._deferrals_seen = -1
-        self.reap_shared()
-
-    def reap_shared(self) -> None:
-        """Any thread may leave dropped memory with a shared stream, which does not notice."""
-        if self._deferrals_seen != self._device.deferrals:
-            self._deferrals_seen = self._device.deferrals
-            self._device.free_deferred_if_idle()
-            for stream in self.shared.copy():
-                stream.reap()
 
     # Those who wait for anything at all to end or be dropped: the allocators, and the exit.
 

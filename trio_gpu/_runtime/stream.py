@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -49,6 +49,10 @@ _MANY_TASKS = 16
 _BATCH = 32
 #: A buffer is sealed once it has so many records, so that its memory can come back.
 _BUFFER_RECORDS = 128
+_NO_ROOM = (
+    "the stream has no room now, and a launch by hand on `gpu.stream` could overtake one that was "
+    "left waiting: use `await gpu.launch(...)`, which waits for room"
+)
 #: Looking up a member of an enum is slow.
 _OPEN = Status.OPEN
 
@@ -65,6 +69,7 @@ class Stream(OpQueue):
         priority: int,
         account: Account,
         on_close: Callable[[Stream], None],
+        for_libraries: bool,
     ) -> None:
         super().__init__(resources, name, resources.counters)
         device, tracer, self._roster = resources.device, resources.tracer, resources.roster
@@ -84,9 +89,11 @@ class Stream(OpQueue):
         #: Whether many tasks are using it, so that each op is likely to have others behind it.
         self._crowd = False
         self._obstacle: Obstacle | None = None
-        #: How many `run_sync` calls have the stream.
-        self.loans = 0
-        self._handed_out = self._hand_work_sealed = False
+        #: Whether PyTorch and CuPy use it in `run_sync`, rather than their default stream.
+        self.for_libraries = for_libraries
+        #: How many `run_sync` calls are under way, and whether there has ever been one.
+        self.loans, self.was_lent = 0, False
+        self.handed_out = self._hand_work_sealed = False
         #: Whether a `run_sync` call has ended without waiting for the work of its function.
         self.has_orphaned_work = False
         self.finished = trio.Event()
@@ -157,7 +164,7 @@ class Stream(OpQueue):
 
     def _overflow(self, allowed: bool) -> None:
         if not allowed:
-            raise NoRoom
+            raise NoRoom(_NO_ROOM)
         self._roster.mark_busy(self)
         self.attend()
         if self.state.overflow >= limits.BACKLOG:
@@ -170,7 +177,7 @@ class Stream(OpQueue):
 
     def _submit_by_policy(self) -> None:
         state, self._quota = self.state, 0
-        if self._obstacle:
+        if self._obstacle and not self.handed_out:
             if len(state.buffer.records) >= limits.SHALLOW:
                 state.seal()
                 self.reap()  # a long chain of launch_nowait gives the background task no turn
@@ -257,7 +264,7 @@ class Stream(OpQueue):
         if self._room() <= 0:
             self.state.add_overflow()
         self._roster.mark_busy(self)
-        self.submit()
+        self.submit(self.handed_out)  # a launch by hand may come next
 
     # Learning of progress.
 
@@ -280,6 +287,8 @@ class Stream(OpQueue):
                 callback()
         except DeviceFault as fault:
             raise self.resources.health.fail(fault) from fault.__cause__
+        if self.device.exports.unmarked:
+            self.device.exports.release()
         waits = self.waits
         if waits.numbers:
             waits.release()
@@ -334,7 +343,6 @@ class Stream(OpQueue):
         self.state.share()
         self._quota = 0
         self.device.shared_streams.add(self.state)
-        self._roster.shared.add(self)
         with self.noticing_faults():
             exports.flush(self.state)
 
@@ -347,37 +355,41 @@ class Stream(OpQueue):
 
     def hand_out(self) -> Any:
         """The stream as numba has it, for work that is queued by hand."""
-        numba_stream = self.state.stream.numba_stream()
-        self._handed_out = True
+        state = self.state
+        if not self.handed_out:
+            with self.noticing_faults():
+                state.become_blocking()
+        numba_stream = state.stream.numba_stream()
+        self.handle, self.handed_out = state.stream.handle, True
         self.share()
         return numba_stream
 
     def is_in_other_hands(self) -> bool:
         """Whether others may queue work at any moment. A later `run_sync` waits for ours first."""
-        return self._handed_out or self.loans > 0
+        return self.handed_out or (self.for_libraries and self.loans > 0)
 
     def may_have_unfinished_ops(self) -> bool:
         """Other than those of `run_sync` calls that are still under way."""
-        if (self._handed_out or self.has_orphaned_work) and not self.state.stream.idle():
+        if (self.handed_out or self.has_orphaned_work) and not self.state.stream.idle():
             return True
         self.has_orphaned_work = False
         return any(buffer.has_ops() for buffer in self.state.buffers())
 
-    def follow_if_unused(self, other_stream: int | None) -> bool:
-        """If nothing else is using the stream, its later work follows another library's.
+    def follow_if_unused(self, *other_streams: int) -> bool:
+        """If nothing else is using the stream, its later work follows other libraries'.
 
         That takes no buffer, and so no event and no sync to let go of one. Says whether it did.
         """
         state = self.state
         if self.loans or state.has_work() or self.waits.coalescer.waiters or self.lock.locked:
             return False
-        return other_stream is None or state.wait_for_stream(other_stream)
+        return all(map(state.wait_for_stream, other_streams))
 
     def lend(self) -> None:
-        self.loans += 1
+        self.loans, self.was_lent = self.loans + 1, True
 
-    def end_loan(self, retained: Iterable[object], other_stream: int | None) -> bool:
-        """The work that the borrower queued, here or on the other stream, may be using these.
+    def end_loan(self, retained: Iterable[object], other_streams: Sequence[int]) -> bool:
+        """The work that the borrower queued, here or on the other streams, may be using these.
 
         Says whether all work has ended already, as it often has when the loop has woken up.
         """
@@ -387,15 +399,16 @@ class Stream(OpQueue):
         try:
             if (
                 self.state.status is _OPEN
-                and self.follow_if_unused(other_stream)
+                and self.follow_if_unused(*other_streams)
                 and self.state.stream.query(0, 0)
             ):
                 return True
         except DeviceFault:
             pass  # the caller's wait meets it again
-        if other_stream is not None and self._room() <= 0:
+        if other_streams and self._room() <= 0:
             self.state.add_overflow()  # hundreds of calls may end while the stream stands still
-        self.add_stream_wait(self.state.buffer, other_stream)
+        for other in other_streams:
+            self.add_stream_wait(self.state.buffer, other)
         self.retain(retained)
         self.attend()
         return False

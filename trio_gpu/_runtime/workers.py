@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
@@ -84,7 +83,7 @@ class Workers:
         self.preparing = 0
         self._token = trio.lowlevel.current_trio_token()
         self._shared: dict[Hashable, Job[Any]] = {}
-        self.copy_limiter = new_limiter(min(len(os.sched_getaffinity(0)) + 1, 16))
+        self.copy_limiter = new_limiter(min(device.backend.cores + 1, 16))
         self.run_sync_limiter = new_limiter(64)
 
     def start(

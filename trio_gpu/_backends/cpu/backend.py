@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import platform
 import threading
 
-from .. import host_memory
+from .. import machine
 from ..interface import Backend, BuiltGraph, DeviceInfo, Function, Memory, StartThread, StreamPool
 from ..records import LaunchConfig
 from . import native
@@ -21,7 +20,7 @@ class _HostMemory(Memory):
     exclusive = False
 
     def __init__(self) -> None:
-        self.capacity = host_memory.capacity()
+        self.capacity = machine.memory_capacity()
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}
         self._libc = libc = ctypes.CDLL(None)
@@ -68,10 +67,11 @@ class CpuBackend(Backend):
 
     def __init__(self, start_thread: StartThread) -> None:
         self.info = DeviceInfo("cpu", 0, f"CPU ({platform.machine()})")
+        self.cores = machine.cores()
         self.memory = _HostMemory()
         self.pinned = _HostMemory()
         # Polling on the only core would keep the stream's thread from running.
-        self.poll_time = 2e-4 if len(os.sched_getaffinity(0)) > 1 else 0.0
+        self.poll_time = 2e-4 if self.cores > 1 else 0.0
         self._start_thread = start_thread
         self._handles = Handles()
 

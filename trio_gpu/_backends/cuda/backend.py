@@ -10,11 +10,11 @@ from cuda.bindings import driver as cu
 from numba import cuda
 
 from ..._errors import GpuMemoryError, NoGpuError
-from .. import records
+from .. import machine, records
 from ..interface import Backend, BuiltGraph, DeviceInfo, StreamPool
 from . import driver, toolkit
 from .clock import Clock
-from .driver import Context, DriverError
+from .driver import NOT_READY, Context, DriverError
 from .functions import CudaFunction, of_cubin, of_kernel
 from .graphs import CudaGraph
 from .memory import DeviceMemory, PinnedMemory
@@ -40,6 +40,8 @@ def _compute_capability(index: int) -> tuple[int, int]:
 class CudaBackend(Backend):
     # Waking from sleep takes some 0.3 ms.
     poll_time = 1.5e-3
+    default_stream = int(cu.CU_STREAM_LEGACY)
+    freeing_waits = True
 
     def __init__(self, index: int) -> None:
         names = driver.device_names()
@@ -52,7 +54,7 @@ class CudaBackend(Backend):
         self.compute_capability = _compute_capability(index)
         toolkit.check_card(names[index], self.compute_capability)
         self.info = DeviceInfo("cuda", index, names[index])
-        self._is_only_gpu = len(names) == 1
+        self._is_only_gpu, self.cores = len(names) == 1, machine.cores()
         try:
             self._open(index)
         except (DriverError, GpuMemoryError) as error:
@@ -118,6 +120,17 @@ class CudaBackend(Backend):
 
     def new_event(self, timing: bool) -> int:
         return self.context.new_event(timing)
+
+    def record_if_busy(self, event: int, stream: int) -> bool:
+        with self.context.attached():
+            # Even asking about a stream that is being captured would spoil the capture.
+            if any(cu.cuStreamIsCapturing(stream)) or cu.cuStreamQuery(stream)[0] != NOT_READY:
+                return False
+            return not cu.cuEventRecord(event, stream)[0]
+
+    def has_reached(self, event: int) -> bool:
+        with self.context.attached():
+            return bool(cu.cuEventQuery(event)[0] != NOT_READY)
 
     def seconds_between(self, earlier: int, later: int) -> float:
         return self._clock.seconds_between(earlier, later)

@@ -16,6 +16,8 @@ NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NO_DEVICE = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+#: Where the driver looks for MPS, unless the environment names another folder.
+_MPS_CONTROL = "/tmp/nvidia-mps/control"
 #: The errors after which, as `cuda.h` says, all further work in the context fails.
 STICKY = frozenset(
     {
@@ -50,12 +52,18 @@ class DriverError(RuntimeError):
         self.result = result
 
 
+def _is_under_mps() -> bool:
+    """The clients of CUDA's Multi-Process Service share its channels, so ours would be theirs."""
+    return any(name.startswith("CUDA_MPS_") for name in os.environ) or os.path.exists(_MPS_CONTROL)
+
+
 @contextlib.contextmanager
 def _many_channels() -> Iterator[None]:
     """Streams that share a hardware channel wait for each other. By default, four can block all."""
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    ours = name not in os.environ
-    os.environ.setdefault(name, "32")
+    ours = name not in os.environ and not _is_under_mps()
+    if ours:
+        os.environ[name] = "32"
     try:
         yield
     finally:
@@ -171,8 +179,10 @@ class Context:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(plain(cu.cuDeviceGetAttribute, attribute, self.index))
 
-    def new_stream(self, priority: int = 0) -> int:
-        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+    def new_stream(self, priority: int = 0, *, blocking: bool = False) -> int:
+        """A `blocking` one and the default stream wait for each other."""
+        kinds = cu.CUstream_flags
+        flags = kinds.CU_STREAM_DEFAULT if blocking else kinds.CU_STREAM_NON_BLOCKING
         return int(self.call(cu.cuStreamCreateWithPriority, flags, priority, making="a stream"))
 
     def new_event(self, timing: bool) -> int:

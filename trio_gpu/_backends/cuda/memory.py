@@ -7,7 +7,7 @@ import ctypes
 from cuda.bindings import driver as cu
 
 from ..._errors import GpuMemoryError
-from .. import host_memory
+from .. import machine
 from ..interface import Memory
 from .driver import Context
 
@@ -47,7 +47,7 @@ class PinnedMemory(Memory):
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.capacity = host_memory.capacity()
+        self.capacity = machine.memory_capacity()
 
     def allocate(self, nbytes: int) -> int | None:
         flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP

@@ -29,7 +29,9 @@ class CudaStream(BackendStream):
     def __init__(self, context: Context, submitter: Submitter, priority: int) -> None:
         self._context, self._submitter, self.priority = context, submitter, priority
         event, self._export_event = context.new_event(False), context.new_event(False)
-        self.handle = context.new_stream(priority)
+        #: CUDA cannot change a stream's kind, so `become_blocking` moves the work to a second one.
+        self.handle = self._non_blocking = context.new_stream(priority)
+        self._blocking = 0
         self._native = submitter.new_stream(int(context.handle), self.handle, event)
         self._address = ctypes.addressof(self._native)
         #: The latest receipt.
@@ -84,13 +86,21 @@ class CudaStream(BackendStream):
             self._context.call(cu.cuEventRecord, self._export_event, self.handle)
             self._context.call(cu.cuStreamWaitEvent, stream, self._export_event, 0)
 
-    def numba_stream(self) -> Any:
-        if self._numba_stream is None:
+    def become_blocking(self) -> None:
+        if not self._blocking:
+            self._blocking = self._context.new_stream(self.priority, blocking=True)
             with self._context.attached():
-                self._numba_stream = cuda.external_stream(self.handle)
+                self._numba_stream = cuda.external_stream(self._blocking)
+        if self.handle != self._blocking:
+            self.precede(self._blocking)
+            self.handle = self._native.handle = self._blocking
+
+    def numba_stream(self) -> Any:
         return self._numba_stream
 
     def reset(self) -> None:
+        """For the next context that gets it. It is idle."""
+        self.handle = self._native.handle = self._non_blocking
         self._native.error = 0
 
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import os
 from ctypes import c_char_p, c_int32, c_uint64, c_void_p
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+
+from .. import machine
 
 #: How often the thread looks for more work before it sleeps. That takes some 0.3 ms.
 _SPINS = 1200
@@ -61,8 +62,8 @@ def _compile(driver: Any, libc: ctypes.CDLL) -> Any:
             address = ctypes.cast(getattr(library, function.name), c_void_p).value
             function.name = prefix + function.name
             llvm.add_symbol(function.name, address)
-    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
-    engine = llvm.create_mcjit_compiler(module, machine)
+    target = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+    engine = llvm.create_mcjit_compiler(module, target)
     engine.finalize_object()
     return engine
 
@@ -93,7 +94,7 @@ class Submitter:
         at = ctypes.byref(mailbox)
         self.post = partial(post, ctypes.addressof(mailbox))
         self.has_thread = not (
-            len(os.sched_getaffinity(0)) == 1
+            machine.cores() == 1
             or libc.sem_init(at, 0, 0)
             or libc.pthread_create(ctypes.byref(c_void_p()), None, c_void_p(address("serve")), at)
         )

@@ -1,0 +1,61 @@
+"""Keeps memory that other libraries have had out of the pools until their work on it has ended.
+
+Once an array is exported, we cannot see which kernels use it. They may be on the default stream,
+or on any stream of ours that others have been given. So after the array is dropped, its memory is
+reused only when those streams have finished what they had queued by then.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from .._errors import GpuMemoryError
+from .driver_lock import DriverLock
+from .markers import Marker
+from .pool import Block
+
+#: Each marker is one more operation in streams that may be standing still, and must not fill them.
+_MOST_MARKERS = 16
+
+
+class DroppedExports:
+    """Any thread may use it."""
+
+    def __init__(self, mark: Callable[[], Marker], lock: DriverLock) -> None:
+        self._mark, self._driver_lock = mark, lock
+        self._releasing = threading.Lock()
+        #: A destructor must not call the driver, so it only leaves its block here.
+        self.unmarked: list[Block] = []
+        self._marked: deque[tuple[Marker, list[Block]]] = deque()
+
+    def blocks(self) -> list[Block]:
+        unmarked = self.unmarked.copy()  # first, since blocks move from there to the others
+        return unmarked + [block for _, blocks in self._marked.copy() for block in blocks]
+
+    def release(self) -> None:
+        """Give the pools all that can no longer be in use. Quick."""
+        if (self.unmarked or self._marked) and self._releasing.acquire(False):
+            try:
+                if not self._driver_lock.locked:
+                    self._release()
+            finally:
+                self._releasing.release()
+
+    def _release(self) -> None:
+        marked = self._marked
+        while marked and marked[0][0].reached():
+            marked.popleft()
+        if self.unmarked and len(marked) < _MOST_MARKERS:
+            blocks = self.unmarked.copy()
+            with contextlib.suppress(GpuMemoryError):  # for an event; the next call tries again
+                if not (marker := self._mark()).reached():
+                    marked.append((marker, blocks))
+                del self.unmarked[: len(blocks)]
+
+    def quiesce(self) -> None:
+        """Return when no thread is inside the driver for it. The driver lock keeps it so."""
+        with self._releasing:
+            pass

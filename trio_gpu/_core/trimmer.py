@@ -1,0 +1,109 @@
+"""Gives the driver back the memory that a device's pools have not used for a few seconds.
+
+Until then it is lost to other libraries and processes. A timer's thread does this, so it needs no
+event loop and no open executor. The timer is set only while a pool has grown.
+
+Freeing memory waits for every running kernel, and no work can be queued meanwhile. So it is put off
+for as long as the device has work that does not end soon.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+import time
+from typing import Protocol
+
+from .._backends.interface import Backend, DeviceFault
+from .._errors import GpuMemoryError
+from .driver_lock import DriverLock
+from .dropped_exports import DroppedExports
+from .markers import Marker
+from .pool import SEGMENT, Pool
+
+#: Seconds between two looks at the pools, and at how many in a row a segment must be unused.
+PERIOD, AGE = 0.5, 4
+#: Work that ends within so many seconds is worth waiting for.
+_SOON = 0.1
+
+
+class Device(Protocol):
+    backend: Backend
+    lock: DriverLock
+    exports: DroppedExports
+    memory: Pool
+    pinned: Pool
+
+    def mark_all_work(self) -> Marker: ...
+
+    def quiesce(self) -> None: ...
+
+    def reclaim_ended_work(self) -> None: ...
+
+
+class Trimmer:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock, self._trimming = threading.Lock(), threading.Lock()
+        self._is_set = False
+        #: The latest work that did not end soon.
+        self._late: Marker | None = None
+        # The driver is shut down after this, and no thread may be inside it then.
+        atexit.register(self._trimming.acquire, timeout=1)
+
+    def _kept(self) -> dict[Pool, int]:
+        """How many small segments stay. Pinning locks the driver, so all of the staging does."""
+        return {self._device.memory: 1, self._device.pinned: 4}
+
+    def _has_grown(self) -> bool:
+        return any(pool.reserved_bytes() > keep * SEGMENT for pool, keep in self._kept().items())
+
+    def set_timer(self) -> None:
+        with self._lock:
+            if not self._is_set and self._has_grown():
+                timer = threading.Timer(PERIOD, self._run)
+                timer.name, timer.daemon = "trio_gpu trimmer", True
+                with contextlib.suppress(RuntimeError):  # no thread starts once Python is exiting
+                    timer.start()
+                    self._is_set = True
+
+    def _run(self) -> None:
+        try:
+            with self._trimming, contextlib.suppress(GpuMemoryError):
+                self.look()
+        except DeviceFault:
+            return  # for good. An executor meets the fault at its own next call.
+        self._is_set = False
+        self.set_timer()
+
+    def look(self) -> None:
+        device = self._device
+        device.exports.release()
+        device.reclaim_ended_work()
+        for pool, keep in self._kept().items():
+            pool.age()
+            if not pool.surplus(keep, AGE):
+                continue
+            if not device.backend.freeing_waits:
+                pool.shrink(keep, AGE)
+            elif not device.lock.locked and self._work_ends_soon():
+                device.lock.acquire()
+                try:
+                    device.quiesce()
+                    if self._work_ends_soon():  # a long kernel may have been queued meanwhile
+                        pool.shrink(keep, AGE)
+                finally:
+                    device.lock.release()
+
+    def _work_ends_soon(self) -> bool:
+        """Each marker is an operation, so a stream that stands still must not get one each time."""
+        if self._late is not None and not self._late.reached():
+            return False
+        marker, deadline = self._device.mark_all_work(), time.perf_counter() + _SOON
+        while not marker.reached():
+            if time.perf_counter() > deadline:
+                self._late = marker
+                return False
+            time.sleep(5e-4)
+        return True
