@@ -242,6 +242,36 @@ async def test_writers_of_one_array_take_turns_in_order(gpu, gpu_device, size, w
 
 
 @each_size
+async def test_a_run_does_not_undo_a_later_download(gpu, size):
+    a = await warm_up(gpu, size)
+    sevens = await gpu.to_device(np.full(2, 7))
+    await gpu.synchronize()
+    async with gpu.fork() as fork, trio.open_nursery() as nursery:
+        with hold(gpu):
+            download = partial(fork.to_host, sevens, out=a[1:3])
+            await start_in_order(nursery, appending(gpu, a, 4), download)
+            await fork.synchronize()  # a download that took no turn would have ended by now
+            await wait_all_tasks_blocked()
+    assert a[:4].tolist() == [4, 7, 7, 0]
+
+
+async def test_a_run_sees_an_earlier_download_and_outlives_a_cancelled_one(gpu):
+    a, sevens = await warm_up(gpu, SMALL), await gpu.to_device(np.full(SMALL, 7))
+    async with gpu.fork() as fork:
+        async with trio.open_nursery() as nursery:
+            with hold(gpu):
+                download = partial(gpu.to_host, sevens, out=a)
+                await start_in_order(nursery, download, appending(fork, a, 4))
+        assert ends(a) == (74, 74)
+        with hold(gpu):
+            async with trio.open_nursery() as nursery:
+                await start_in_order(nursery, download)
+                nursery.cancel_scope.cancel()
+            await appending(fork, a, 5)()
+    assert ends(a) == (745, 745)
+
+
+@each_size
 async def test_a_reader_sees_what_an_earlier_call_writes(gpu, size):
     a, seen = await warm_up(gpu, size), np.zeros(2, np.int64)
     async with gpu.fork() as fork, trio.open_nursery() as nursery:

@@ -62,6 +62,7 @@ async def test_awkward_tensors_work_or_name_the_cure(gpu, torch):
         (torch.eye(2, device=where).to_sparse(), "to_dense"),
         (torch.eye(2).to_sparse_csr().to(where), "to_dense"),
         (torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device=where), "to_dense"),
+        (torch._efficientzerotensor(3, device=where), "no memory of its own"),
     ]:
         with pytest.raises(TypeError, match=cure):
             await gpu.launch(add, tensor, 1, grid=1, block=1)

@@ -28,6 +28,10 @@ def floats(array):
     return array.astype(np.float32).tolist()
 
 
+def set_first(array, value):
+    array[0] = value
+
+
 class OnlyDlpack:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
@@ -92,6 +96,12 @@ async def test_numba_kernels_take_bfloat16_arrays_and_scalars(gpu):
     for name in "float8_e5m2", "float8_e4m3fn", "int4":
         with pytest.raises(TypeError, match=f"cannot take dtype {name}"):
             await gpu.run(copy, np.zeros(4, name), np.zeros(4, name), threads=4)
+
+
+async def test_mlir_kernels_take_them_too(gpu):
+    kernel = pytest.importorskip("numba_cuda_mlir.cuda").jit(set_first)
+    await gpu.run(kernel, data := np.array(VALUES, bfloat16), bfloat16(3), threads=1)
+    assert floats(data) == [3, *VALUES[1:]]
 
 
 @pytest.mark.parametrize("name", IN_PYTORCH)

@@ -14,6 +14,7 @@ import numpy.typing as npt
 from .._core.device_state import DeviceState
 from . import exports, indexing
 from .dtypes import unshared
+from .gaps import may_hide_fields
 from .layout import Layout, dimensions, layout_of, parse_dtype
 
 _Index = SupportsIndex | slice | EllipsisType | None
@@ -49,12 +50,21 @@ class DeviceArray:
     Its memory is released when it, its views and the work queued on it are all gone.
     """
 
-    __slots__ = ("__weakref__", "_address", "_block", "_device", "_layout")
+    __slots__ = ("__weakref__", "_address", "_block", "_device", "_layout", "_whole")
     #: Keeps NumPy's operators from treating it as a sequence.
     __array_ufunc__ = None
 
-    def __init__(self, device: DeviceState, block: Any, address: int, layout: Layout) -> None:
+    def __init__(
+        self,
+        device: DeviceState,
+        block: Any,
+        address: int,
+        layout: Layout,
+        whole: Layout | None = None,
+    ) -> None:
         self._device, self._block, self._address, self._layout = device, block, address, layout
+        #: For a view: the layout of the array that it was cut from.
+        self._whole = whole
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,9 +99,12 @@ class DeviceArray:
         return f"<DeviceArray {self.shape} {self.dtype} on {self._device.info.name}>"
 
     def _view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
-        return DeviceArray(
-            self._device, self._block, self._address + offset, layout_of(shape, dtype)
-        )
+        layout, whole = layout_of(shape, dtype), self._whole or self._layout
+        return DeviceArray(self._device, self._block, self._address + offset, layout, whole)
+
+    def _may_hide_fields(self) -> bool:
+        layout, whole = self._layout, self._whole
+        return layout.has_gaps and whole is not None and may_hide_fields(layout.dtype, whole.dtype)
 
     def __getitem__(self, index: _Index | tuple[_Index, ...]) -> DeviceArray:
         """A view, as NumPy would give it, if that is contiguous: `a[i:j]` or `a[i, j:k]`, say."""
@@ -133,7 +146,10 @@ class DeviceArray:
                 f"this view does not start at a multiple of {item.dtype.alignment} bytes, so a "
                 f"GPU would fault reading it as {item.dtype}: copy it first with gpu.to_device"
             )
-        return self._view(0, shape, item.dtype)
+        view = self._view(0, shape, item.dtype)
+        if self._layout.is_record and not self._may_hide_fields():
+            view._whole = self._layout  # it tells more than the bytes that it may be a view of
+        return view
 
     def _refuse(self) -> NoReturn:
         raise TypeError("a DeviceArray's values are on the device: use `await gpu.to_host(a)`")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import io
+import itertools
 import os
 import re
 from typing import Any
@@ -14,7 +15,7 @@ import numpy.typing as npt
 
 from .._core.device_state import DeviceState
 from .._core.pool import Block
-from . import conversion, imports
+from . import conversion, gaps, imports
 from .dtypes import check_dtype, check_no_objects, typestr, unshared
 from .exports import Lender
 from .layout import Layout, StridedLayout, raw_dtype
@@ -46,14 +47,25 @@ def staged_array(layout: Layout | StridedLayout, address: int) -> HostArray:
 
 
 def as_raw(array: HostArray) -> HostArray:
-    """The array as it is to be copied: see `raw_dtype`."""
+    """The array as it is to be read, or written if it is our own: see `raw_dtype`."""
     return array.view(raw_dtype(array.dtype)) if array.dtype.names else array
 
 
+def as_written(array: HostArray) -> HostArray:
+    """A caller's array as it is to be written: field by field, if it has gaps to leave alone."""
+    return array if array.dtype.names is None or gaps.has_gaps(array.dtype) else as_raw(array)
+
+
 def share_memory(first: HostArray, second: HostArray) -> bool:
-    """Whether they have a byte in common. If that is too hard to tell, they are taken to."""
+    """Whether they have a byte in common. If that is too hard to tell, they are taken to.
+
+    Gaps do not count, so views of different fields of one table have none.
+    """
     try:
-        return bool(np.shares_memory(first, second, max_work=_MOST_WORK))
+        if not np.may_share_memory(first, second):
+            return False
+        pairs = itertools.product(gaps.without_gaps(first), gaps.without_gaps(second))
+        return any(np.shares_memory(a, b, max_work=_MOST_WORK) for a, b in pairs)
     except np.exceptions.TooHardError:
         return True
 
@@ -134,7 +146,10 @@ def as_array(data: Any, name: str = "data", *, any_dtype: bool = False) -> HostA
 
 
 def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
-    """As `as_array`, for an `out`: what is written to the array must arrive in the object."""
+    """As `as_array`, for an `out`: what is written to the array must arrive in the object.
+
+    With `any_dtype` it is to be written as plain bytes.
+    """
     if type(out) is not np.ndarray and isinstance(out, (str, os.PathLike, io.IOBase, list, tuple)):
         # The advice for data would have the result written to a temporary array.
         raise TypeError(f"out must be a NumPy array or a bytearray, not {type(out).__name__}")
@@ -143,6 +158,8 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
         raise ValueError("out is read-only: pass a writable NumPy array or a bytearray")
     if not array.flags.forc:
         check_items_apart(array)
+    if any_dtype and array.dtype.names and gaps.may_hide_fields(array.dtype, _whole(array).dtype):
+        raise gaps.hidden_fields_error()
     # An object that converts by copying gives other memory each time that it is asked.
     if array is not out and array.size and not is_bytes_like(out):
         again = as_array(out, "out", any_dtype=any_dtype)
@@ -152,6 +169,12 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
                 "array, and store that in it afterwards"
             )
     return array
+
+
+def _whole(view: HostArray) -> HostArray:
+    while isinstance(view.base, np.ndarray):
+        view = view.base
+    return view
 
 
 def as_argument(data: Any) -> HostArray:

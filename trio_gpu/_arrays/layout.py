@@ -13,6 +13,7 @@ import numpy as np
 
 from .._core.pool import ALIGNMENT
 from .dtypes import DType, check_dtype, particulars, unshared
+from .gaps import has_gaps
 from .mistakes import check_awaited
 
 #: As in NumPy.
@@ -33,7 +34,7 @@ class Layout:
         self.strides = c_strides(shape, dtype.itemsize)
         #: The room that it takes among other arrays.
         self.padded = padded(self.nbytes)
-        self.is_record = bool(dtype.names)
+        self.is_record, self.has_gaps = bool(dtype.names), has_gaps(dtype)
 
 
 def layout_of(shape: tuple[int, ...], dtype: DType) -> Layout:
@@ -64,7 +65,7 @@ class StridedLayout:
         self.shape, self.dtype, self.itemsize, self.readonly = shape, dtype, itemsize, readonly
         self.size = math.prod(shape)
         self.nbytes = self.size * itemsize
-        self.is_record = bool(dtype.names)
+        self.is_record, self.has_gaps = bool(dtype.names), has_gaps(dtype)
         packed = c_strides(shape, itemsize)
         given = strides or packed
 
@@ -108,7 +109,7 @@ def padded(nbytes: int) -> int:
 
 
 def raw_dtype(record: np.dtype[Any]) -> np.dtype[Any]:
-    """NumPy copies records field by field, which would leave their padding as it found it."""
+    """NumPy copies records field by field, which is slow and leaves out their gaps."""
     return np.dtype((np.void, record.itemsize))
 
 

@@ -138,7 +138,7 @@ class Splitter:
         )
 
     def _add_host(self, array: host.HostArray, flags: int) -> Hashable:
-        self.values.append(host.as_raw(array))
+        self.values.append(array)
         # NumPy uses the sign bit, which would otherwise set all of ours.
         shape, dtype, flags = array.shape, array.dtype, array.flags.num & 0xFFFF_FFFF | flags
         if dtype.names:

@@ -15,6 +15,7 @@ import numpy as np
 from .._arrays import conversion, host, imports
 from .._arrays.device_array import DeviceArray
 from .._arrays.dtypes import stands_for
+from .._arrays.gaps import hidden_fields_error, may_hide_fields
 from .._arrays.host import HostArray
 from .._arrays.layout import Layout, layout_of
 from .._arrays.mistakes import check_awaited
@@ -31,6 +32,8 @@ from .arguments import wrong_device
 from .fill import fill, item_bytes
 
 _BYTE = np.dtype(np.uint8)
+#: Another library's array may be a view of anything, so it counts as a view of bytes.
+_UNKNOWN = layout_of((), _BYTE)
 
 
 def mark_secret(device: DeviceState, array: DeviceArray) -> None:
@@ -100,11 +103,14 @@ async def borrow(
     """Anything on the device as one of ours, after its producer's work. Strided ones are copied.
 
     With `any_dtype`, an array whose dtype is a `stand_in` is taken as bytes, rather than refused.
+    With either that or `as_bytes`, a `writable` one is to be written as plain bytes.
     """
-    device = queue.device
+    device, writes_bytes = queue.device, writable and (as_bytes or any_dtype)
     if type(value) is DeviceArray:
         if value._device is not device:
             raise wrong_device(device, value)
+        if writes_bytes and value._may_hide_fields():
+            raise hidden_fields_error()
         return value._view(0, (value.nbytes,), _BYTE) if as_bytes else value
     if not imports.lives_on(device, value):
         check_awaited(value, "out" if writable else "the array")
@@ -119,10 +125,12 @@ async def borrow(
     ours = layout_of(*(((theirs.nbytes,), _BYTE) if as_bytes else (theirs.shape, borrowed.dtype())))
     if writable and (theirs.readonly or not theirs.contiguous):
         raise ValueError("an `out` on the device must be writable and C-contiguous")
+    if writes_bytes and may_hide_fields(theirs.dtype, _BYTE):
+        raise hidden_fields_error()
     if borrowed.stream is not None:
         await queue.enqueue(follow_producer, (borrowed.stream, borrowed))
     if theirs.contiguous:
-        return DeviceArray(device, borrowed, borrowed.address, ours)
+        return DeviceArray(device, borrowed, borrowed.address, ours, _UNKNOWN)
     packed = await uninitialized(queue, account, ours)
     await strided.pack(queue, borrowed, packed)
     return packed
@@ -192,20 +200,31 @@ def to_device_nowait(queue: OpQueue, account: Account, data: HostArray) -> Devic
 
 
 async def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> DeviceArray:
+    target = None if out is None else await borrow(queue, account, out, writable=True)
+    if target is None or not (target._may_hide_fields() and target.size):
+        return await _to_device(queue, account, data, target)
+    whole = await uninitialized(queue, account, target._layout)
+    await _to_device(queue, account, data, whole)
+    _pass_on_secrecy(queue, whole, target)
+    await strided.copy_fields(queue, whole, target)
+    return target
+
+
+async def _to_device(
+    queue: OpQueue, account: Account, data: Any, target: DeviceArray | None
+) -> DeviceArray:
+    """It writes every byte of the target."""
     if type(data) is np.ndarray:
         source = data
     elif is_on_device(queue, data) and not _is_idle_cpu_tensor(queue, data):
-        target = None if out is None else await borrow(queue, account, out, writable=True)
         return await _copy(queue, account, await borrow(queue, account, data), target)
     elif isinstance(data, int | float | complex | np.generic) and not isinstance(data, str | bytes):
-        if out is not None:
-            target = await borrow(queue, account, out, writable=True)
+        if target is not None:
             await fill(queue, target, item_bytes(data, target.dtype))
             return target
         source = np.asarray(data)
     else:
         source = await on_host(queue, host.as_array, data)
-    target = None if out is None else await borrow(queue, account, out, writable=True)
     layout, is_scalar = layout_of(source.shape, source.dtype), isinstance(data, np.generic)
     as_bytes = isinstance(data, bytes) or (not is_scalar and host.is_bytes_like(data))
     if target is None:
@@ -233,11 +252,15 @@ async def _copy(
         return target
     if distance < source.nbytes:
         source = await _copy(queue, account, source, None)
-    if type(source._block) is Block and source._block.span.secret:
-        mark_secret(queue.device, target)
+    _pass_on_secrecy(queue, source, target)
     record = command(COPY, target._address, source._address, source.nbytes)
     await queue.enqueue(add_records, ([record], (source._block, target._block)))
     return target
+
+
+def _pass_on_secrecy(queue: OpQueue, source: DeviceArray, target: DeviceArray) -> None:
+    if type(source._block) is Block and source._block.span.secret:
+        mark_secret(queue.device, target)
 
 
 def to_host_nowait(stream: Stream, array: DeviceArray) -> tuple[HostArray, object]:
@@ -254,12 +277,19 @@ async def to_host(stream: Stream, account: Account, array: Any, out: Any) -> Hos
     if out is None:
         array = await borrow(stream, account, array)
         result = np.empty(array.shape, array.dtype)
-        await transfer.download(stream, [transfer.Download(array._block, array._address, result)])
+        download = transfer.Download(array._block, array._address, host.as_raw(result))
+        await transfer.download(stream, [download])
         return result
     if type(out) is DeviceArray:
         raise TypeError("to_host's `out` is on the host: copy on the device with to_device")
     target = await on_host(stream, host.as_target, out)
     array = await borrow(stream, account, array)
     (_check_size if host.is_bytes_like(out) else _check_match)(array, target)
-    await transfer.download(stream, [transfer.Download(array._block, array._address, target)])
+    # A `run` that has copied the target up would otherwise copy its old values back over these.
+    claim = stream.claims.join([target], [])
+    try:
+        await transfer.wait_for_turn(stream, claim)
+        await transfer.download(stream, [transfer.Download(array._block, array._address, target)])
+    finally:
+        stream.claims.release(claim)
     return out if isinstance(out, np.ndarray) else target

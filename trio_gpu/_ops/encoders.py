@@ -77,7 +77,7 @@ class Recipe(NamedTuple):
 
 def check_arrays_apart(copied: HostArray, address: int, layout: StridedLayout) -> None:
     """The kernel would see them as two, and copying one back would undo the other's writes."""
-    if share_memory(copied, array_at(address, layout.shape, f"V{layout.itemsize}", layout.strides)):
+    if share_memory(copied, array_at(address, layout.shape, layout.dtype, layout.strides)):
         raise ValueError(
             "a NumPy array, which is copied to the device, shares memory with an array that the "
             "device uses in place, and one of them is written: pass both as the same kind of "
@@ -153,13 +153,16 @@ def _staging(recipe: Recipe) -> Iterator[str]:
     yield "    arena = new_arena(queue, buffer)"
     for index in recipe.hosts:
         value, role = f"value{index}", recipe.roles[index]
-        if index in recipe.raw:
-            yield f"{value} = as_raw({value})"
+        is_record = index in recipe.raw
+        if is_record and role is Role.WRITTEN:
+            # What lies in its gaps is not its own, so then only its fields are copied back.
+            yield f"{value} = {value} if layout{index}.has_gaps else as_raw({value})"
         yield f"at{index} = arena.used" + ("" if index == recipe.hosts[0] else f" + offset{index}")
         yield f"staged = staged_array(layout{index}, arena.address + at{index})"
         if role is not Role.STAGED:
             yield f"queue.claims.take_nowait({value}, {role is Role.WRITTEN})"
         if role is Role.WRITTEN:
-            yield f"results.append(({value}, staged, arena))"
-        yield f"staged[...] = {value}"
+            result = f"staged.view({value}.dtype)" if is_record else "staged"
+            yield f"results.append(({value}, {result}, arena))"
+        yield f"staged[...] = as_raw({value})" if is_record else f"staged[...] = {value}"
     yield "arena.advance(host_bytes, result_bytes)"

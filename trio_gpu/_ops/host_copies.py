@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .._arrays.host import HostArray, array_at, as_raw
+from .._arrays.gaps import has_gaps
+from .._arrays.host import HostArray, array_at, as_raw, as_written
 from .._core.pool import Block
 from .._runtime.scopes import plain_nursery
 from .._runtime.workers import Workers
@@ -25,18 +26,25 @@ def put(staging: Block, offset: int, source: HostArray) -> None:
 
 
 def get(staging: Block, offset: int, target: HostArray) -> None:
-    target = as_raw(target)
+    target = as_written(target)
     target[...] = array_at(staging.address + offset, target.shape, target.dtype)
 
 
 def pieces_of(array: HostArray, most: int, offset: int = 0) -> Iterator[tuple[int, HostArray]]:
-    """Views that cover it, of up to `most` bytes, each with its offset in C order."""
+    """Views that cover it, of up to `most` bytes, each with its offset in C order.
+
+    Records with gaps are not cut into plain bytes, so writing the pieces leaves the gaps alone.
+    """
     if array.nbytes <= most:
         yield offset, array
-    elif array.flags.c_contiguous:
+    elif array.flags.c_contiguous and not has_gaps(array.dtype):
         flat = array.reshape(-1).view(np.uint8)
         for start in range(0, flat.size, most):
             yield offset + start, flat[start : start + most]
+    elif not array.ndim:
+        for name in array.dtype.names or ():
+            field = array[name]
+            yield from pieces_of(field, most, offset + field.ctypes.data - array.ctypes.data)
     else:
         row = array.nbytes // len(array)
         if row > most:

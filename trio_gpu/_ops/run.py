@@ -95,11 +95,7 @@ async def _copy_and_launch(
     large = (host for host in hosts if host.array.nbytes > host_copies.INLINE)
     reading = claims.read(host.array for host in large if not host.written)
     try:
-        stream.counters.waiting_for_arrays += 1
-        try:
-            await claims.wait_for_turn(claim)
-        finally:
-            stream.counters.waiting_for_arrays -= 1
+        await transfer.wait_for_turn(stream, claim)
         memory = await stream.resources.memory.take(nbytes, account)
         addresses = {index: memory.address + offset for index, offset in offsets.items()}
         for host in _distinct(hosts, addresses):
@@ -118,8 +114,8 @@ async def _copy_and_launch(
 
 
 def _distinct(hosts: Sequence[_Host], addresses: dict[int, int]) -> Iterator[_Host]:
-    """An array that is passed twice is copied once."""
-    yield from {(addresses[host.index_], host.array.nbytes): host for host in hosts}.values()
+    """An array that is passed twice is copied once. Views of different fields are two arrays."""
+    yield from {(addresses[h.index_], h.array.nbytes, h.array.dtype): h for h in hosts}.values()
 
 
 def _place(kernel: str, hosts: Sequence[_Host]) -> tuple[dict[int, int], int]:

@@ -1,4 +1,4 @@
-"""Packing another library's strided array into one of ours, on the device."""
+"""Copies on the device that are not of one run of bytes, and so need a kernel."""
 
 from __future__ import annotations
 
@@ -9,36 +9,70 @@ import numpy as np
 from numba import cuda
 
 from .._arrays.device_array import DeviceArray
+from .._arrays.gaps import without_gaps
+from .._arrays.host import HostArray, array_at
 from .._arrays.imports import Foreign
-from .._arrays.layout import layout_of
+from .._arrays.layout import StridedLayout, layout_of
 from .._runtime.queueing import OpQueue
 from .launch import Call, launch_together
 
 _THREADS = 256
 
 
+@cuda.jit(device=True)
+def _place(i: int, first: int, lengths: Any, steps: Any) -> int:
+    """Where a strided array has the word that comes at `i` in C order."""
+    at = first
+    for axis in range(len(lengths) - 1, -1, -1):
+        at += i % lengths[axis] * steps[axis]
+        i //= lengths[axis]
+    return at
+
+
 @cuda.jit
 def pack_strided(target: Any, source: Any, first: int, lengths: Any, steps: Any) -> None:
     for i in range(cuda.grid(1), target.size, cuda.gridsize(1)):
-        rest, at = i, first
-        for axis in range(len(lengths) - 1, -1, -1):
-            at += rest % lengths[axis] * steps[axis]
-            rest //= lengths[axis]
-        target[i] = source[at]
+        target[i] = source[_place(i, first, lengths, steps)]
+
+
+@cuda.jit
+def copy_field(target: Any, source: Any, count: int, first: int, lengths: Any, steps: Any) -> None:
+    for i in range(cuda.grid(1), count, cuda.gridsize(1)):
+        at = _place(i, first, lengths, steps)
+        target[at] = source[at]
+
+
+def _axes(array: StridedLayout | HostArray, word: int) -> list[tuple[int, int]]:
+    """The length and the step of each, in words. An item is one more axis."""
+    axes = zip((*array.shape, array.itemsize // word), (*array.strides, word), strict=True)
+    longer = [(length, stride // word) for length, stride in axes if length > 1]
+    return [(1, 0)] * (-len(longer) % 4 if longer else 4) + longer  # few ranks, few compilations
+
+
+def _blocks(queue: OpQueue, words: int) -> int:
+    return min(-(-words // _THREADS), 32 * queue.device.backend.multiprocessors)
+
+
+async def copy_fields(queue: OpQueue, source: DeviceArray, target: DeviceArray) -> None:
+    """Between two arrays of the same records, leaving the target's gaps as they are."""
+    calls = []
+    places = array_at(target._address, (target.size,), target.dtype)  # it is never read
+    for field in without_gaps(places):
+        offset = field.ctypes.data - target._address
+        sizes = field.itemsize, *field.strides
+        word = math.gcd(8, offset, source._address, target._address, *sizes)
+        count, dtype = field.nbytes // word, np.dtype(f"u{word}")
+        words = [array._view(0, (array.nbytes // word,), dtype) for array in (target, source)]
+        args = *words, count, offset // word, *zip(*_axes(field, word), strict=True)
+        calls.append(Call(copy_field, args, _blocks(queue, count), _THREADS))
+    await launch_together(queue, calls)
 
 
 async def pack(queue: OpQueue, source: Foreign, target: DeviceArray) -> None:
-    """Copy in the widest words that the addresses allow. An item is one more axis of those."""
+    """Another library's strided array into one of ours, in the widest words that fit."""
     layout = source.layout
     word = math.gcd(8, layout.itemsize, source.address, target._address, *layout.strides)
-    axes = [
-        (length, stride // word)
-        for length, stride in zip(
-            (*layout.shape, layout.itemsize // word), (*layout.strides, word), strict=True
-        )
-        if length > 1
-    ]
-    axes = [(1, 0)] * (-len(axes) % 4) + axes  # few ranks, so few compilations
+    axes = _axes(layout, word)
     lengths, steps = zip(*axes, strict=True)
     reaches = [(length - 1) * step for length, step in axes]
     before = -sum(reach for reach in reaches if reach < 0)
@@ -46,6 +80,5 @@ async def pack(queue: OpQueue, source: Foreign, target: DeviceArray) -> None:
     extent = layout_of((sum(map(abs, reaches)) + 1,), dtype)
     words = DeviceArray(queue.device, source, source.address - before * word, extent)
     flat = target._view(0, (target.nbytes // word,), dtype)
-    blocks = min(-(-flat.size // _THREADS), 32 * queue.device.backend.multiprocessors)
     args = flat, words, before, lengths, steps
-    await launch_together(queue, [Call(pack_strided, args, blocks, _THREADS)])
+    await launch_together(queue, [Call(pack_strided, args, _blocks(queue, flat.size), _THREADS)])

@@ -14,11 +14,13 @@ from functools import partial
 from typing import NamedTuple
 
 from .._arrays.device_array import DeviceArray
+from .._arrays.gaps import has_gaps
 from .._arrays.host import HostArray, as_raw, pinned_block, staged_array
 from .._arrays.layout import Layout, padded
 from .._backends import records
 from .._core.commands import CommandBuffer
 from .._core.pool import Block
+from .._runtime.claims import Claim
 from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
 from . import host_copies, large_copies
@@ -46,6 +48,15 @@ def small_download(
     return staged_array(layout, staging), buffer.staging
 
 
+async def wait_for_turn(stream: Stream, claim: Claim) -> None:
+    """Until the calls that came earlier have done with the host memory that is claimed."""
+    stream.counters.waiting_for_arrays += 1
+    try:
+        await stream.claims.wait_for_turn(claim)
+    finally:
+        stream.counters.waiting_for_arrays -= 1
+
+
 class Download(NamedTuple):
     #: What keeps the device memory valid.
     owner: object
@@ -66,7 +77,7 @@ def _pieces(
 
 
 async def upload(queue: OpQueue, owner: object, address: int, source: HostArray) -> None:
-    nbytes = source.nbytes
+    source, nbytes = as_raw(source), source.nbytes
     if not nbytes:
         return
     held: object = None if source.base is None else pinned_block(queue.device, source)
@@ -90,7 +101,8 @@ async def download(stream: Stream, downloads: Sequence[Download]) -> None:
     for owner, address, target in downloads:
         if not target.nbytes:
             continue
-        if (pinned := pinned_block(stream.device, target)) is not None:
+        pinned = pinned_block(stream.device, target)
+        if pinned is not None and not has_gaps(target.dtype):  # the device would write those too
             record = records.download(target.ctypes.data, address, target.nbytes)
             await stream.enqueue(add_records, ([record], (owner, pinned)))
         elif size + target.nbytes <= large_copies.AT_ONCE and not large:

@@ -1,4 +1,4 @@
-"""Makes `run` calls that write to the same host memory take turns.
+"""Makes calls that write to the same host memory take turns: `run`, and `to_host` with an `out`.
 
 `run` copies an array up, and later copies it back whole. If two calls overlapped, the second to end
 would undo the first. So a call *claims* what it will write back. Later calls that read or write any
