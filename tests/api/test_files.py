@@ -1,5 +1,6 @@
 """`read_file` and `write_file`. How a file is cut into pieces is in tests/ops/test_files.py."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -48,12 +49,13 @@ class Stall:
 
     def __init__(self, monkeypatch, name):
         self.entered, self.released = threading.Event(), threading.Event()
-        real = getattr(os, name)
+        self.threads, real = set(), getattr(os, name)
 
-        def stalled(*args):
+        def stalled(*args, **options):
+            self.threads.add(threading.get_ident())
             self.entered.set()
             assert self.released.wait(HANG)
-            return real(*args)
+            return real(*args, **options)
 
         monkeypatch.setattr(os, name, stalled)
 
@@ -262,6 +264,55 @@ async def test_a_file_that_is_replaced_is_read_as_it_was(gpu, path, monkeypatch)
             await gpu.write_file(path, await gpu.to_device(b"another"))
 
 
+@pytest.mark.parametrize("later", [b"same size", b"a much longer one"])
+async def test_a_file_that_is_overwritten_during_a_read_is_refused(gpu, path, monkeypatch, later):
+    def half_then_overwrite(descriptor, views, position, real=os.preadv):
+        if position:
+            path.write_bytes(later)
+        return real(descriptor, [views[0][:5]], position)
+
+    path.write_bytes(b"the first")
+    os.utime(path, (0, 0))  # or both writes could fall in one tick of the clock
+    monkeypatch.setattr(os, "preadv", half_then_overwrite)
+    with pytest.raises(OSError, match="overwritten while it was read"):
+        await gpu.read_file(path)
+
+
+@both_sizes
+async def test_a_file_that_keeps_growing_is_read(gpu, path, monkeypatch, size):
+    def growing(descriptor, real=os.fstat):
+        with path.open("ab") as file:
+            file.write(b"+")
+        return real(descriptor)
+
+    path.write_bytes(noise(size))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", growing)
+        array = await gpu.read_file(path)
+    assert await contents(gpu, array) == noise(size).ljust(array.size, b"+")
+
+
+@both_sizes
+@pytest.mark.parametrize("change", [-9, 0, 9])
+async def test_a_file_that_is_replaced_before_its_turn_is_read_whole(
+    gpu, path, monkeypatch, size, change
+):
+    def replacing(descriptor, real=os.close):
+        real(descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            other.replace(path)
+
+    path.write_bytes(bytes(size))
+    (other := path.with_name("other")).write_bytes(noise(size + change))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "close", replacing)
+        array = await gpu.read_file(path)
+    assert await contents(gpu, array) == noise(size + change)
+    del array
+    await gpu.synchronize()
+    assert (gpu.statistics().device_bytes, gpu.statistics().pinned_bytes) == (0, 0)
+
+
 async def test_short_reads_and_writes_are_continued(gpu, path, monkeypatch):
     preadv, pwrite = os.preadv, os.pwrite
     monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:999]], at))
@@ -295,6 +346,32 @@ async def test_a_full_disk(gpu, path, monkeypatch, call):
         await gpu.write_file(path, array)
     assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
     assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "cause"),
+    [
+        *(
+            ("replace", code, "renamed")
+            for code in ["EBUSY", "ENOSYS", "EPERM", "ENOTSUP", "EXDEV"]
+        ),
+        ("open", "EROFS", "no new file"),
+    ],
+)
+async def test_a_mount_that_cannot_rename_is_named(gpu, path, monkeypatch, call, code, cause):
+    def refuse(*args):
+        raise OSError(getattr(errno, code), "Refused")
+
+    path.write_bytes(b"earlier")
+    array = await gpu.zeros(5000, np.uint8)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(OSError, match=f"{cause}.*to_host") as caught,
+    ):
+        patch.setattr(os, call, refuse)
+        await gpu.write_file(path, array)
+    assert (caught.value.errno, caught.value.filename) == (getattr(errno, code), str(path))
+    assert path.read_bytes() == b"earlier"
 
 
 async def test_permissions_are_those_that_open_would_leave(gpu, path, monkeypatch):
@@ -421,7 +498,7 @@ async def test_a_context_that_closes_during_a_call(gpu, path, monkeypatch, size)
             await call(*args)
 
     path.write_bytes(noise(size))
-    array, stall = await gpu.zeros(size, np.uint8), Stall(monkeypatch, "open")
+    array, stall = await gpu.zeros(size, np.uint8), Stall(monkeypatch, "stat")
     async with trio.open_nursery() as nursery:
         async with gpu.fork() as fork:
             nursery.start_soon(refused, fork.read_file, path)
@@ -447,3 +524,88 @@ async def test_many_tasks_at_once(gpu, path):
     async with trio.open_nursery() as nursery:
         for number in range(50):
             nursery.start_soon(job, number)
+
+
+@contextlib.contextmanager
+def spare_descriptors(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + count, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+async def test_calls_on_two_executors_need_few_descriptors(gpu, gpu_device, path, monkeypatch):
+    async def copy(gpu, number):
+        await gpu.write_file(path.with_name(str(number)), await gpu.read_file(path))
+
+    path.write_bytes(b"data")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    async with trio_gpu.open_gpu_executor(gpu_device) as other:
+        for each in gpu, other:
+            await copy(each, 0)
+        with spare_descriptors(100):
+            async with trio.open_nursery() as nursery:
+                for number in range(600):
+                    nursery.start_soon(copy, (gpu, other)[number % 2], number)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"data"] * 601
+
+
+async def test_calls_that_wait_for_a_held_context_hold_up_no_others(path, monkeypatch):
+    """The writes wait for the device, and the reads for memory that the held work is using."""
+
+    async def read():
+        await gpu.read_file(path)  # a task's result would keep its memory
+
+    path.write_bytes(noise(1 << 19))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    async with (
+        trio_gpu.open_gpu_executor("cpu", memory_limit=1 << 20) as gpu,
+        trio_gpu.open_gpu_executor("cpu") as other,
+    ):
+        array = await gpu.to_device(b"data")
+        for each in gpu, other:
+            await contents(each, await each.read_file(path))  # the pools cannot grow under a hold
+        async with trio.open_nursery() as nursery:
+            with spare_descriptors(100), hold(gpu):
+                await gpu.zeros(3 << 18, np.uint8)
+                for _ in range(150):
+                    nursery.start_soon(read)
+                    nursery.start_soon(gpu.write_file, path.with_name("held"), array)
+                await wait_all_tasks_blocked()
+                assert gpu.statistics().tasks_waiting == 300
+                await other.write_file(path.with_name("free"), await other.read_file(path))
+                assert sorted(os.listdir(path.parent)) == ["file", "free"]
+    assert path.with_name("held").read_bytes() == b"data"
+
+
+@pytest.mark.parametrize("begun", [False, True])
+async def test_a_cancelled_call_waits_for_no_other_calls_thread(gpu, path, monkeypatch, begun):
+    """If it has begun, its file is open and must be closed while every thread is taken."""
+
+    async def read():
+        with scope:
+            await reader.read_file(path)
+        ended.set()
+
+    path.write_bytes(bytes(LARGE))
+    array, scope, ended = await gpu.zeros(1, np.uint8), trio.CancelScope(), trio.Event()
+    await gpu.to_host(await gpu.read_file(path))  # the pools cannot grow under a hold
+    async with gpu.fork() as reader, trio.open_nursery() as nursery:
+        stall = Stall(monkeypatch, "fsync")
+        with hold(reader):
+            if begun:
+                nursery.start_soon(read)
+                await until(lambda: gpu.statistics().tasks_waiting)
+            for _ in range(40):
+                nursery.start_soon(gpu.write_file, path.with_name("other"), array)
+            async with stall:
+                await until(lambda: len(stall.threads) == 32)
+                if not begun:
+                    nursery.start_soon(read)
+                    for _ in range(10):  # enough rounds for it to get in line for a thread
+                        await trio.lowlevel.checkpoint()
+                scope.cancel()
+                await ended.wait()
+    assert scope.cancelled_caught

@@ -1,7 +1,7 @@
 """The system calls of `read_file` and `write_file`. Every method blocks, and so runs in a thread.
 
-Making an object opens nothing. Its `close` can therefore be promised before its `open` is called,
-and no cancellation comes between the two.
+Making an object opens nothing. A file is opened by the first thread that moves a piece of it, so
+calls that are waiting for memory, for the device or for a thread hold no descriptor.
 """
 
 from __future__ import annotations
@@ -10,17 +10,34 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+
+from .permissions import Permissions
 
 _KINDS = {stat.S_IFIFO: "a pipe", stat.S_IFSOCK: "a socket"}
 
 _WRITE_IT_YOURSELF = "fetch the bytes with gpu.to_host, and write them yourself"
+#: What renaming gives on a file that is itself a mount, and on the mounts of object stores.
+_CANNOT_RENAME = {errno.EBUSY, errno.ENOSYS, errno.EPERM, errno.ENOTSUP, errno.EXDEV}
+_CANNOT_CREATE = {errno.EACCES, errno.EPERM, errno.EROFS}
+_SAMPLE_BYTES = 512
+
+
+class Resized(Exception):
+    """The file no longer has the size that it was measured with. Nothing has been read."""
 
 
 class File:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor = -1
+        #: Several threads move its pieces.
+        self._lock = threading.Lock()
+
+    @property
+    def needs_closing(self) -> bool:
+        return self._descriptor >= 0
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
@@ -46,10 +63,27 @@ class File:
 
 
 class Source(File):
-    """A file to read. If another takes its name meanwhile, it is still the first that is read."""
+    """A file to read. Once it is open, it does not matter if another takes its name."""
 
-    def open(self) -> int:
-        """Returns its size."""
+    #: The bytes to be read, and how many of them are left.
+    _range, _left = range(0), 0
+    #: The last few bytes of the range, as they were when reading began.
+    _sample: bytes | None = None
+
+    def measure(self, keep_open: bool) -> int:
+        """Returns its size. A `stat` would not do: on NFS, only opening a file refreshes that."""
+        try:
+            self._size = self._open()
+            return self._size
+        finally:
+            if not keep_open:
+                self.close()
+
+    def expect(self, offset: int, nbytes: int) -> None:
+        """The thread that reads the last of these bytes will close the file. It does not block."""
+        self._range, self._left = range(offset, offset + nbytes), nbytes
+
+    def _open(self) -> int:
         advice = "read it yourself, and pass the bytes to gpu.to_device"
         # Merely opening a pipe would wait for a writer, or end the wait of one.
         self._check_regular(os.stat(self.path), advice)
@@ -58,17 +92,22 @@ class Source(File):
         with self._naming_it():
             self._check_regular(status := os.fstat(self._descriptor), advice)
             os.set_blocking(self._descriptor, True)
-            has_contents = status.st_size or os.pread(self._descriptor, 1, 0)
-            size = os.fstat(self._descriptor).st_size
-        if has_contents and not size:
-            raise OSError(
-                f"{self.path!r} has contents but a size of 0, as files in /proc do: {advice}"
-            )
-        return size
+            if not status.st_size and os.pread(self._descriptor, 1, 0):
+                status = os.fstat(self._descriptor)
+                if not status.st_size:
+                    raise OSError(
+                        f"{self.path!r} has contents but a size of 0, as files in /proc do: "
+                        + advice
+                    )
+        self._modified = status.st_mtime_ns
+        return status.st_size
 
     def read(self, target: memoryview, position: int) -> None:
-        end = position + target.nbytes
+        nbytes, end = target.nbytes, position + target.nbytes
         with self._naming_it():
+            with self._lock:
+                if self._sample is None:
+                    self._begin()
             while target:
                 if not (count := os.preadv(self._descriptor, [target], position)):
                     raise OSError(
@@ -76,6 +115,38 @@ class Source(File):
                         "the size that it reports is not true"
                     )
                 target, position = target[count:], position + count
+            with self._lock:
+                self._left -= nbytes
+                if not self._left:
+                    self._check_unchanged()
+                    self.close()
+
+    def _begin(self) -> None:
+        if not self.needs_closing:
+            try:
+                if self._open() != self._size:
+                    raise Resized
+            except BaseException:
+                self.close()  # or the next piece's thread would take it for checked
+                raise
+        self._sample = self._read_sample()
+
+    def _read_sample(self) -> bytes:
+        last = self._range[-_SAMPLE_BYTES:]
+        return os.pread(self._descriptor, len(last), last.start)
+
+    def _check_unchanged(self) -> None:
+        """Appending does no harm. The sample tells that from rewriting with longer contents."""
+        now = os.fstat(self._descriptor)
+        if now.st_size > self._size:
+            unchanged = self._read_sample() == self._sample
+        else:
+            unchanged = (now.st_size, now.st_mtime_ns) == (self._size, self._modified)
+        if not unchanged:
+            raise OSError(
+                f"{self.path!r} was overwritten while it was read, so the result could be a mix of "
+                "old and new. Read it again, or have its writer rename a new file into its place"
+            )
 
 
 class Draft(File):
@@ -83,25 +154,45 @@ class Draft(File):
 
     _draft: str | None = None
 
-    def open(self) -> None:
+    @property
+    def needs_closing(self) -> bool:
+        return self._draft is not None
+
+    def check(self) -> None:
+        """Refuses a path that will not do, and opens nothing."""
         with self._naming_it():
-            earlier = self._earlier_file()
+            exists = self._earlier_file() is not None
             # As with `open`, a link stays, and the file that it leads to gets the contents.
             self._target = os.path.realpath(self.path)
-            if earlier is not None and not os.path.exists(self._target):
+            if exists and not os.path.exists(self._target):
                 raise OSError(
                     f"{self.path!r} is an open file with no name, so no whole new file can take "
                     f"its place: {_WRITE_IT_YOURSELF}"
                 )
-            draft = os.path.join(
-                os.path.dirname(self._target), f".unfinished-{os.urandom(8).hex()}"
-            )
+
+    def _open(self) -> None:
+        with self._lock:
+            if self._draft is not None:
+                return
+            folder = os.path.dirname(self._target)
+            draft = os.path.join(folder, f".unfinished-{os.urandom(8).hex()}")
+            earlier = self._earlier = self._permissions_now()
             # Nobody may open the draft who could not have opened the earlier file.
-            mode = 0o666 if earlier is None else 0o600
-            self._descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            mode = 0o666 if earlier is None else earlier.private_mode
+            try:
+                self._descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            except OSError as error:
+                if earlier is None or error.errno not in _CANNOT_CREATE:
+                    raise
+                raise _explained(error, "its folder allows no new file to be made") from None
             self._draft = draft
-            if earlier is not None:
-                self._take_permissions(earlier)
+
+    def _permissions_now(self) -> Permissions | None:
+        try:
+            self._check_regular(status := os.stat(self._target), _WRITE_IT_YOURSELF)
+            return Permissions.of(self._target, status)
+        except FileNotFoundError:
+            return None
 
     def _earlier_file(self) -> os.stat_result | None:
         try:
@@ -118,36 +209,33 @@ class Draft(File):
             raise _system_error(errno.EACCES, self.path)
         return status
 
-    def _take_permissions(self, earlier: os.stat_result) -> None:
-        # Few may give a file away, and some file systems have neither owners nor modes.
-        for owner, group in (-1, earlier.st_gid), (earlier.st_uid, -1):
-            with contextlib.suppress(OSError):
-                os.fchown(self._descriptor, owner, group)
-        mode = earlier.st_mode & 0o777
-        if os.fstat(self._descriptor).st_gid != earlier.st_gid:
-            mode &= ~stat.S_IRWXG  # what one group was allowed must not pass to another
-        with contextlib.suppress(OSError):
-            os.fchmod(self._descriptor, mode)
-
     def write(self, source: memoryview, position: int) -> None:
         with self._naming_it():
+            self._open()
             while source:
                 count = os.pwrite(self._descriptor, source, position)
                 source, position = source[count:], position + count
 
-    def finish(self) -> None:
-        """Without this, a power cut could leave the name with only some of the contents.
-
-        Some file systems also report a full disk only now.
-        """
-        with self._naming_it():
-            os.fsync(self._descriptor)
-            super().close()
-
-    def publish(self) -> None:
+    def publish(self, check_cancelled: Callable[[], None]) -> None:
+        """`check_cancelled` is called around the slow step, while it is not too late to raise."""
         assert self._draft is not None
         with self._naming_it():
-            os.replace(self._draft, self._target)
+            check_cancelled()
+            # Without this, a power cut could leave the name with only some of the contents. Some
+            # file systems also report a full disk only now.
+            os.fsync(self._descriptor)
+            check_cancelled()
+            # The file may have been made private, or made at all, since the draft was opened.
+            if earlier := self._permissions_now() or self._earlier:
+                earlier.give_to(self._descriptor)
+            super().close()
+            try:
+                os.replace(self._draft, self._target)
+            except OSError as error:
+                if error.errno not in _CANNOT_RENAME:
+                    raise
+                cause = "its mount or its folder allows no file to be renamed to this name"
+                raise _explained(error, cause) from None
         self._draft = None
         # This makes the new name last. It is too late to fail: the earlier file is gone.
         with contextlib.suppress(OSError):
@@ -176,3 +264,12 @@ def _end_of_links(path: str) -> str:
 
 def _system_error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
+
+
+def _explained(error: OSError, cause: str) -> OSError:
+    return OSError(
+        error.errno,
+        f"{error.strerror}. write_file writes a new file and then renames it, but {cause}. Write "
+        "to an ordinary folder and copy the file from there (in a container, mount the folder and "
+        f"not the file), or {_WRITE_IT_YOURSELF}",
+    )
