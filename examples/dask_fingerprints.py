@@ -13,15 +13,14 @@ these are escaped, and the line starts with a backslash.
 
 import argparse
 import contextlib
+import hashlib
 import os
 import stat
 import sys
 import threading
 from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import trio
 from dask.distributed import Client, WorkerPlugin, get_worker
 
@@ -31,6 +30,8 @@ from trio_gpu import crypto
 ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", "\r": r"\r"})
 #: Files up to this size are read whole into device memory. Each of a worker's threads may have one.
 LARGEST_READ = 256 << 20
+#: Others are read in such pieces. Each is a subtree, since it has a power of two of 4 KiB leaves.
+PIECE = 4096 << 13
 
 
 class GpuExecutor(WorkerPlugin):
@@ -73,10 +74,25 @@ async def root_of_file(gpu, path, size):
     if 0 < size <= LARGEST_READ:
         with contextlib.suppress(trio_gpu.GpuMemoryError):
             return await crypto.merkle_root(gpu, await gpu.read_file(path))
-    # A mapped file goes through the device in pieces, so it may be larger than its memory.
-    # One of size 0 cannot be mapped, but is read all the same: those in /proc do have contents.
-    read = partial(np.memmap, path, mode="r") if size else path.read_bytes
-    return await crypto.merkle_root(gpu, await trio.to_thread.run_sync(read))
+    # Mapping the file would be simpler, but then SIGBUS would end the worker if it shrank.
+    # One of size 0 is read all the same: those in /proc do have contents.
+    async with await trio.open_file(path, "rb") as file:
+        before, roots = os.fstat(file.fileno()), []
+        while piece := await file.read(PIECE):
+            roots.append(await crypto.merkle_root(gpu, piece))
+        after = os.fstat(file.fileno())
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise OSError("it shrank, grew or was overwritten while it was read")
+    return join_subtrees(roots) if roots else await crypto.merkle_root(gpu, b"")
+
+
+def join_subtrees(roots):
+    """As RFC 9162 says: split at the largest power of two that is less than their number."""
+    if len(roots) == 1:
+        return roots[0]
+    half = 1 << (len(roots) - 1).bit_length() - 1
+    left, right = join_subtrees(roots[:half]), join_subtrees(roots[half:])
+    return hashlib.sha256(b"\x01" + left + right).digest()
 
 
 def fingerprint(path):

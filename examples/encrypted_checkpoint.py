@@ -1,6 +1,6 @@
 """Keep model weights encrypted until they are in device memory.
 
-    head -c 32 /dev/urandom > key
+    (umask 077; set -C; head -c 32 /dev/urandom > key)
     python examples/encrypted_checkpoint.py seal key weights.bin weights.sealed
     python examples/encrypted_checkpoint.py load key weights.sealed
 
@@ -9,7 +9,7 @@ A sealed file is a Cobblestone-256 message with no context, which
 the key itself. Of a longer one, the key is the SHA-256 of every byte, even a final newline.
 
 A sealed file appears whole or not at all, and never replaces another. `load` also opens files of
-version 1, this program's earlier format.
+version 1, this program's earlier format. A file too large for the device is sealed on the CPU.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from pathlib import Path
 
 import numpy as np
 import trio
+from cryptography.cobblestone import Cobblestone256Encryptor
 from tqdm import tqdm
 
 import trio_gpu
@@ -36,6 +37,8 @@ from trio_gpu import DeviceArray, GpuContext, crypto
 HEADER, CHUNK, TAG = 56, 16384, 16
 #: How much of a file is read between two steps of the progress bar.
 STEP = 1 << 30
+#: How much of it is in host memory at a time, if it is sealed on the CPU.
+HOST_STEP = 4 << 20
 
 VERSION_1_HEADER = struct.Struct(">8s32sQQ")  # magic, salt, plaintext size, chunk size
 VERSION_1_MAGIC = b"TRIOGPU1"
@@ -45,8 +48,12 @@ class DamagedFile(Exception):
     pass
 
 
+def cipher_key(key: bytes) -> bytes:
+    return key if len(key) == 32 else hashlib.sha256(key).digest()
+
+
 def cipher_for(key: bytes) -> crypto.Cobblestone:
-    return crypto.Cobblestone(key if len(key) == 32 else hashlib.sha256(key).digest())
+    return crypto.Cobblestone(cipher_key(key))
 
 
 def refuse_pipe(path: Path) -> None:
@@ -65,7 +72,12 @@ def whole_or_absent(target: Path) -> Iterator[Path]:
         draft = Path(folder, target.name)
         yield draft
         target.touch(exist_ok=False)  # another program may have taken the name meanwhile
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        except OSError as error:
+            target.unlink()
+            cause = f"no file can be renamed to {target} ({error.strerror})"
+            raise OSError(f"{cause}: seal it in another folder, and copy it there") from None
 
 
 def progress_bar(total: int) -> tqdm:
@@ -82,7 +94,7 @@ async def read_into(gpu: GpuContext, path: Path, out: DeviceArray, step: int) ->
 
 @contextlib.contextmanager
 def steady_size(path: Path) -> Iterator[int]:
-    """The file's size, which must still be true of the same file when the block ends."""
+    """The file's size, for a block during which the file must not change."""
     before = path.stat()
     with path.open("rb") as file:
         try:
@@ -93,26 +105,32 @@ def steady_size(path: Path) -> Iterator[int]:
         after, more = path.stat(), os.pread(file.fileno(), 1, before.st_size)
     if more or after.st_size != before.st_size or not os.path.samestat(before, after):
         raise DamagedFile(f"{path} was replaced or changed its size meanwhile, or is not a file")
+    if after.st_mtime_ns != before.st_mtime_ns:
+        raise DamagedFile(f"{path} was written to meanwhile: try again when its writer is done")
 
 
 async def seal(gpu: GpuContext, key: bytes, source: Path, target: Path, step: int = STEP) -> None:
     refuse_pipe(source)
-    cipher = cipher_for(key)
     with whole_or_absent(target) as draft, steady_size(source) as size:
-        sealed_size = HEADER + size + TAG * (size // CHUNK + 1)
         with contextlib.suppress(trio_gpu.GpuMemoryError):
-            room = await gpu.empty(sealed_size, np.uint8)
+            room = await gpu.empty(HEADER + size + TAG * (size // CHUNK + 1), np.uint8)
             await read_into(gpu, source, room[:size], step)
-            await gpu.write_file(draft, await cipher.encrypt(gpu, room[:size], out=room))
+            await gpu.write_file(draft, await cipher_for(key).encrypt(gpu, room[:size], out=room))
             return
-        room = None  # the pieces below need its memory
-        # The file is too large for the device. Mapped, it goes through in pieces.
-        plain = np.memmap(source, mode="r", shape=size) if size else b""
-        with draft.open("xb+") as file:
-            # Otherwise a full disk would end the process with SIGBUS.
-            await trio.to_thread.run_sync(os.posix_fallocate, file.fileno(), 0, sealed_size)
-            sealed = await cipher.encrypt(gpu, plain, out=np.memmap(file, mode="r+"))
-            await trio.to_thread.run_sync(sealed.flush)
+        await trio.to_thread.run_sync(seal_on_the_cpu, key, source, size, draft)
+
+
+def seal_on_the_cpu(key: bytes, source: Path, size: int, draft: Path) -> None:
+    """The device would need the file mapped, and then SIGBUS would end the process if it shrank."""
+    encryptor = Cobblestone256Encryptor(cipher_key(key), b"")
+    with source.open("rb") as plain, draft.open("xb") as sealed, progress_bar(size) as progress:
+        while piece := plain.read(min(HOST_STEP, size - plain.tell())):
+            trio.from_thread.check_cancelled()
+            sealed.write(encryptor.update(piece))
+            progress.update(len(piece))
+        sealed.write(encryptor.finalize())
+        sealed.flush()
+        os.fsync(sealed.fileno())
 
 
 def before_editing(key: bytes) -> Iterator[tuple[bytes, str]]:
@@ -214,7 +232,7 @@ def read_key(path: Path) -> bytes:
 async def run_command(args: argparse.Namespace, key: bytes) -> None:
     async with trio_gpu.open_gpu_executor() as gpu:
         if args.command == "seal":
-            await seal(gpu, key, args.plain, args.sealed, args.chunk_size)
+            await seal(gpu, key, args.plain, args.sealed)
         else:
             root = await crypto.merkle_root(gpu, await load(gpu, key, args.sealed))
             print("Merkle root:", root.hex())
@@ -244,18 +262,10 @@ if __name__ == "__main__":
     sealing = commands.add_parser("seal", help="encrypt a file")
     for name in "key", "plain", "sealed":
         sealing.add_argument(name, type=Path)
-    sealing.add_argument(
-        "--chunk-size",
-        type=int,
-        default=STEP,
-        help="bytes to read at a time; not part of the format",
-    )
     loading = commands.add_parser("load", help="decrypt one on the device, and fingerprint it")
     for name in "key", "sealed":
         loading.add_argument(name, type=Path)
     arguments = parser.parse_args()
-    if arguments.command == "seal" and not 1 <= arguments.chunk_size <= 1 << 32:
-        parser.error("--chunk-size must be from 1 byte to 4 GiB")
     try:
         trio.run(main, arguments, read_key(arguments.key))
     except* KeyboardInterrupt:

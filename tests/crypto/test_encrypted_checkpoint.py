@@ -1,4 +1,4 @@
-import hashlib
+import errno
 import hmac
 import os
 import runpy
@@ -26,6 +26,12 @@ VERSION_1 = bytes.fromhex(
     "5452494f4750553147be2c7fb3063627344132a275dce0a83594f5480757ebd6845cae313cf80b45"
     "000000000000001b000000000000001084281f6ed39af71a4dd5bf0ad9cfaeda41242ce01272d882"
     "1a3900a818e5d8c407359aaae12f360050bad84851a995dad461d46255543f7c2d6626"
+)
+#: Sealed by the example as it was at commit 09be647, with the same key.
+VERSION_2 = bytes.fromhex(
+    "107bb357617228cab4cd73fa22863f938e04f38771df39d632bef5aa2c54e384efcbf0741e73f90b"
+    "c56974b753fcb50cd82028a28f07c8885ec8e806822d5ba850ee879579241dc6c51984837ed19af5"
+    "e52f777faa12769eee962f2d6a"
 )
 TEXT_KEY = b"a key for tests, with its newline\n"
 
@@ -117,10 +123,14 @@ async def test_a_source_whose_size_is_not_true_is_refused(example, gpu, tmp_path
     assert not os.listdir(tmp_path)
 
 
-async def test_a_version_1_file_opens(example, gpu, tmp_path):
-    (tmp_path / "sealed").write_bytes(VERSION_1)
-    weights = await example.load(gpu, TEXT_KEY, tmp_path / "sealed")
-    assert await contents(gpu, weights) == b"sealed by the first release"
+@pytest.mark.parametrize(
+    ("file", "plain"),
+    [(VERSION_1, b"sealed by the first release"), (VERSION_2, b"sealed as Cobblestone")],
+    ids=["version 1", "version 2"],
+)
+async def test_a_file_that_was_sealed_earlier_opens(example, gpu, tmp_path, file, plain):
+    (tmp_path / "sealed").write_bytes(file)
+    assert await contents(gpu, await example.load(gpu, TEXT_KEY, tmp_path / "sealed")) == plain
 
 
 @pytest.mark.parametrize(
@@ -136,8 +146,7 @@ async def test_a_version_1_file_opens(example, gpu, tmp_path):
 )
 @pytest.mark.parametrize("version", [1, 2])
 async def test_an_editors_change_to_the_key_is_named(example, gpu, tmp_path, key, message, version):
-    version_2 = cobblestone.seal(b"weights", hashlib.sha256(TEXT_KEY).digest(), b"")
-    (tmp_path / "sealed").write_bytes(VERSION_1 if version == 1 else version_2)
+    (tmp_path / "sealed").write_bytes(VERSION_1 if version == 1 else VERSION_2)
     with pytest.raises(example.DamagedFile, match=message):
         await example.load(gpu, key, tmp_path / "sealed")
 
@@ -167,6 +176,32 @@ async def test_a_source_that_changes_is_refused(example, gpu, tmp_path, monkeypa
     monkeypatch.setattr(type(gpu), "read_file", read_and_change)
     with pytest.raises(example.DamagedFile, match="was replaced or changed its size"):
         await sealed(example, gpu, tmp_path, noise(30_000))
+    assert os.listdir(tmp_path) == ["plain"]
+
+
+@pytest.mark.parametrize(("size", "message"), [(10, "changed its size"), (300_000, "written to")])
+async def test_a_source_too_large_for_the_device_that_changes_is_refused(
+    example, gpu_device, tmp_path, monkeypatch, size, message
+):
+    def rewrite(bar, count):
+        (tmp_path / "plain").write_bytes(bytes(size))
+        os.utime(tmp_path / "plain", (0, 0))  # or both writes could fall in one tick of the clock
+
+    monkeypatch.setitem(example.seal.__globals__, "HOST_STEP", 100_000)
+    monkeypatch.setattr(example.tqdm, "update", rewrite)
+    async with open_gpu_executor(gpu_device, memory_limit=1 << 17) as gpu:
+        with pytest.raises(example.DamagedFile, match=message):
+            await sealed(example, gpu, tmp_path, noise(300_000))
+    assert os.listdir(tmp_path) == ["plain"]
+
+
+async def test_a_mount_that_cannot_rename_leaves_no_file(example, gpu, tmp_path, monkeypatch):
+    def refuse(draft, target):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(Path, "replace", refuse)
+    with pytest.raises(OSError, match="no file can be renamed"):
+        await sealed(example, gpu, tmp_path, noise(3000))
     assert os.listdir(tmp_path) == ["plain"]
 
 
@@ -262,7 +297,7 @@ def test_the_command_line(gpu_device, tmp_path):
 
     (tmp_path / "key").write_bytes(KEY)
     (tmp_path / "plain").write_bytes(noise(10_000))
-    assert run("seal", "key", "plain", "sealed", "--chunk-size=3000").returncode == 0
+    assert run("seal", "key", "plain", "sealed").returncode == 0
     loaded = run("load", "key", "sealed")
     assert tree_hash(split(noise(10_000), 4096)).hex() in loaded.stdout
     assert "100%" in loaded.stderr

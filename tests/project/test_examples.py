@@ -269,16 +269,32 @@ def test_dask_fingerprints_of_awkward_names_and_links(tmp_path):
 
 
 @pytest.mark.parametrize(("largest", "limit"), [(10**6, None), (1000, None), (10**6, 1 << 16)])
-async def test_a_file_has_one_root_whether_it_is_read_or_mapped(
+async def test_a_file_has_one_root_whether_it_is_read_whole_or_in_pieces(
     gpu_device, tmp_path, monkeypatch, largest, limit
 ):
     pytest.importorskip("dask.distributed")
     example, data = load("dask_fingerprints"), noise(100_000)
     monkeypatch.setattr(example, "LARGEST_READ", largest)
+    monkeypatch.setattr(example, "PIECE", 4 * 4096)
     (tmp_path / "file").write_bytes(data)
     async with trio_gpu.open_gpu_executor(gpu_device, memory_limit=limit) as gpu:
         root = await example.root_of_file(gpu, tmp_path / "file", len(data))
     assert root == tree_hash(split(data, 4096))
+
+
+async def test_a_file_that_shrinks_between_its_pieces_has_no_root(gpu, tmp_path, monkeypatch):
+    async def shrink_and_hash(gpu, piece, real=trio_gpu.crypto.merkle_root):
+        os.truncate(tmp_path / "file", 10)
+        return await real(gpu, piece)
+
+    pytest.importorskip("dask.distributed")
+    example = load("dask_fingerprints")
+    monkeypatch.setattr(example, "LARGEST_READ", 0)
+    monkeypatch.setattr(example, "PIECE", 4 * 4096)
+    monkeypatch.setattr(trio_gpu.crypto, "merkle_root", shrink_and_hash)
+    (tmp_path / "file").write_bytes(noise(100_000))
+    with pytest.raises(OSError, match="shrank"):
+        await example.root_of_file(gpu, tmp_path / "file", 100_000)
 
 
 @pytest.fixture
