@@ -159,7 +159,11 @@ def make_encoders(model, max_tokens, *, graphs):
 async def open_encoding_batcher(gpu, encoders, max_tokens, max_pending=None):
     """Each running batch has an encoder and a stream to itself, and waits for no other's work."""
     async with contextlib.AsyncExitStack() as stack:
-        idle = [(await stack.enter_async_context(gpu.fork()), encoder) for encoder in encoders]
+        # PyTorch can leave its default stream, since no tensor passes from one encoder to another.
+        idle = [
+            (await stack.enter_async_context(gpu.fork(library_stream=True)), encoder)
+            for encoder in encoders
+        ]
 
         async def encode(texts):
             fork, encoder = idle.pop()
@@ -178,7 +182,7 @@ async def open_encoding_batcher(gpu, encoders, max_tokens, max_pending=None):
 async def open_service(options):
     """Trio's side of the server. It yields `embed`, once the model is warm."""
     async with trio_gpu.open_gpu_executor() as gpu:
-        tokenizer, model = await gpu.run_sync(load, options.model, gpu.device.kind)
+        tokenizer, model = await gpu.run_sync(load, options.model, str(gpu.device))
         graphs = gpu.device.kind == "cuda"
         encoders = await gpu.run_sync(
             partial(make_encoders, model, options.max_tokens, graphs=graphs)

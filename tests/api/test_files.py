@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trio
-from support.common import AT_ONCE, HANG, small_job, until
+from support.common import AT_ONCE, HANG, small_job, until, until_waiting
 from support.kernels import add, add_to
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
@@ -122,7 +122,7 @@ async def test_out_keeps_its_shape_and_its_neighbours(gpu, path):
 async def test_tensors_are_read_into_and_written_in_c_order(gpu, path, torch):
     values = np.arange(6, dtype=np.int16).reshape(2, 3)
     path.write_bytes(values.tobytes())
-    tensor = torch.zeros((2, 3), dtype=torch.int16, device=gpu.device.kind)
+    tensor = torch.zeros((2, 3), dtype=torch.int16, device=str(gpu.device))
     result = await gpu.read_file(path, out=tensor)
     assert (result.shape, result.dtype) == ((2, 3), np.int16)
     await gpu.write_file(path, tensor.T)
@@ -130,16 +130,16 @@ async def test_tensors_are_read_into_and_written_in_c_order(gpu, path, torch):
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
-async def test_tensors_of_dtypes_that_numpy_lacks_are_read_into(gpu, path, torch, name):
+async def test_tensors_of_narrow_floats_are_read_into(gpu, path, torch, name):
     path.write_bytes(noise(24))
-    raw = torch.zeros((2, 12), dtype=torch.uint8, device=gpu.device.kind)
+    raw = torch.zeros((2, 12), dtype=torch.uint8, device=str(gpu.device))
     tensor = raw.view(getattr(torch, name))
     with pytest.raises(ValueError, match="C-contiguous"):
         await gpu.read_file(path, out=tensor.T)
     with pytest.raises(ValueError, match="`out` has 12 bytes, but 24"):
         await gpu.read_file(path, out=tensor[0])
     result = await gpu.read_file(path, out=tensor)
-    assert (result.shape, result.dtype) == ((24,), np.uint8)
+    assert (result.shape, result.dtype.name) == (tensor.shape, name)
     assert await contents(gpu, result) == await contents(gpu, raw) == noise(24)
 
 
@@ -568,13 +568,12 @@ async def test_calls_that_wait_for_a_held_context_hold_up_no_others(path, monkey
         for each in gpu, other:
             await contents(each, await each.read_file(path))  # the pools cannot grow under a hold
         async with trio.open_nursery() as nursery:
-            with spare_descriptors(100), hold(gpu):
+            with spare_descriptors(60), hold(gpu):
                 await gpu.zeros(3 << 18, np.uint8)
-                for _ in range(150):
+                for _ in range(80):
                     nursery.start_soon(read)
                     nursery.start_soon(gpu.write_file, path.with_name("held"), array)
-                await wait_all_tasks_blocked()
-                assert gpu.statistics().tasks_waiting == 300
+                await until_waiting(gpu, 160)
                 await other.write_file(path.with_name("free"), await other.read_file(path))
                 assert sorted(os.listdir(path.parent)) == ["file", "free"]
     assert path.with_name("held").read_bytes() == b"data"

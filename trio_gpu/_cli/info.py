@@ -89,8 +89,8 @@ def _show_driver() -> int | None:
 
 async def _open(device: str | None) -> str:
     async with open_gpu_executor(device) as gpu:
-        kind, index, name = gpu.device.kind, gpu.device.index, gpu.device.name
-    return name if kind == "cpu" else f"{name} ({kind}:{index})"
+        found = gpu.device
+    return found.name if found.kind == "cpu" else f"{found.name} ({found})"
 
 
 def _version(package: str) -> str:
