@@ -40,14 +40,20 @@ def _fill_records(address: int, nbytes: int, item: bytes) -> list[bytes]:
 
 def item_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
     """An array of floats rounds a number to its precision. No other change is allowed."""
-    item = np.zeros((), dtype)
+    item, is_narrow = np.zeros((), dtype), type(value) in NARROW_FLOAT_TYPES
     try:
         if dtype.kind in "biu":
             if value != int(value) or (dtype.kind == "b" and value not in (0, 1)):
                 raise ValueError
             item[...] = int(value)
+        elif dtype.type in NARROW_FLOAT_TYPES:
+            # Which casts count as the same kind differs between the versions of ml_dtypes.
+            item[...] = wide = np.frombuffer(item_bytes(value, np.dtype(np.float64)))[0]
+            # Those that have no infinity, no zero or no sign give NaN for what they cannot hold.
+            if np.isnan(item) != np.isnan(wide):
+                raise ValueError
         else:
-            np.copyto(item, value, casting="same_kind")
+            np.copyto(item, float(value) if is_narrow else value, casting="same_kind")
             if not _is_kept(np.asarray(value), item):
                 raise ValueError
     except (TypeError, ValueError, OverflowError):
@@ -57,9 +63,6 @@ def item_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
 
 def _is_kept(given: npt.NDArray[Any], item: npt.NDArray[Any]) -> bool:
     """Within one kind, NumPy cuts times and text short and wraps the integers of a record."""
-    if item.dtype.type in NARROW_FLOAT_TYPES:
-        # Those that have no infinity, no zero or no sign give NaN for what they cannot hold.
-        return bool((np.isnan(item) == np.isnan(given)).all())
     if given.dtype == item.dtype or item.dtype.kind in "fc":
         return True
     if given.dtype.names and item.dtype.names:
