@@ -20,6 +20,7 @@ comes, run pytest with `-s`.
 
 import functools
 import os
+import signal
 import subprocess
 import sys
 from multiprocessing import Pipe
@@ -88,14 +89,14 @@ class _Child:
                 return self._connection.recv()
         except (EOFError, ConnectionError):
             return "failed", f"the child ended with status {self._process.wait()}: see its output"
-        self._process.send_signal(6)  # faulthandler answers SIGABRT with every thread's stack
+        self._process.send_signal(signal.SIGABRT)  # faulthandler answers with every thread's stack
         self._process.wait()
         return "failed", "the child hung: its output says where"
 
     def close(self):
-        self._connection.close()
         self._process.kill()
         self._process.wait()
+        self._connection.close()
 
 
 _children = {}
@@ -106,7 +107,7 @@ def _close(key):
         child.close()
 
 
-def _run_in_child(item, cards, env, fresh):
+def run_in_child(item, cards, env=(), fresh=False):
     key = item.nodeid if fresh else (item.path, cards, env)
     if key not in _children:
         _children[key] = _Child(item, cards, env)
@@ -153,7 +154,7 @@ def pytest_itemcollected(item):
     mark = item.get_closest_marker("on_cards")
     if mark and _PARENT not in os.environ:
         item.setup = lambda: None  # its fixtures are the child's to make
-        item.runtest = functools.partial(_run_in_child, item, **mark.kwargs)
+        item.runtest = functools.partial(run_in_child, item, **mark.kwargs)
 
 
 def pytest_runtestloop(session):
