@@ -223,7 +223,11 @@ async def test_a_launch_needs_threads_or_else_a_grid_and_a_block(gpu):
         (TypeError, "`grid` and `block`, or `threads`", {"grid": 4}),
         (TypeError, "`grid` and `block`, or `threads`", {"block": 4}),
         (TypeError, "threads is an int", {"threads": 4.0}),
-        (TypeError, "threads is an int", {"threads": (2, 2)}),
+        (TypeError, "threads is an int", {"threads": (4.0,)}),
+        (ValueError, "threads has one to three", {"threads": ()}),
+        (ValueError, "threads has one to three", {"threads": (1, 1, 1, 1)}),
+        (ValueError, "threads along y must be from 0", {"threads": (4, -1)}),
+        (ValueError, "threads along z must be from 0", {"threads": (1, 1, 2**23)}),
         (TypeError, "grid is an int", {"grid": (1.0,), "block": (4,)}),
         (TypeError, "block is an int", {"grid": (1,), "block": (4.0,)}),
         (TypeError, "shared_bytes is an int", {"threads": 4, "shared_bytes": 0.0}),
@@ -280,3 +284,19 @@ async def test_prepare_runs_nothing_and_makes_a_kernel_usable_under_a_hold(gpu):
     with hold(gpu):
         await gpu.launch(cold, x, 1, grid=1, block=1)
     assert await gpu.to_host(x) == 1
+
+
+async def test_a_kernel_sees_new_values_after_recompile(gpu):
+    value, out = 1, np.zeros(1)
+
+    @cuda.jit
+    def store(out):
+        out[0] = value
+
+    await gpu.run(store, out, threads=1)
+    value = 2
+    await gpu.run(store, out, threads=1)
+    assert out[0] == 1
+    store.recompile()
+    await gpu.run(store, out, threads=1)
+    assert out[0] == 2

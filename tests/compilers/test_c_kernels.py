@@ -140,11 +140,11 @@ async def test_the_timeline_and_a_fault_name_the_kernel(make, tmp_path):
 @pytest.mark.parametrize(
     ("make", "package", "wanted", "versions"),
     [
-        (raw_kernel, "cupy", ">=14.0,<15.0", ["13.6.0", "15.0.0a1"]),
-        (core_kernel, "cuda.core", ">=1.0,<2.0", ["0.7.0", "2.0.0", "10.1.0"]),
+        (raw_kernel, "cupy", ">=14.0", ["13.6.0", "9.6.0"]),
+        (core_kernel, "cuda.core", ">=1.0", ["0.7.0"]),
     ],
 )
-async def test_a_version_that_is_not_known_is_refused(
+async def test_only_an_earlier_version_is_refused_for_its_number(
     hopper, monkeypatch, make, package, wanted, versions
 ):
     kernel = make(hopper, "nothing")
@@ -157,6 +157,35 @@ async def test_a_version_that_is_not_known_is_refused(
             hopper.launch_nowait(kernel, **ONE)
     await hopper.synchronize()
     assert not backend_of(hopper).launches
+    monkeypatch.setattr(f"{package}.__version__", "100.0.0a1")
+    assert (await launched(hopper, kernel, **ONE)).function.name == "nothing"
+
+
+async def test_a_cupy_that_lacks_what_we_use_is_refused_for_that(hopper, cupy, monkeypatch):
+    monkeypatch.delattr(cupy._core.raw, "_get_raw_module")
+    with pytest.raises(TypeError, match=r"cupy \d.*lacks.*_get_raw_module"):
+        await hopper.launch(raw_kernel(hopper, "nothing"), **ONE)
+
+
+async def test_cupys_source_tells_how_many_counts_threads_needs(hopper):
+    x, n = await hopper.zeros((4, 8), np.int64), np.int32(8)
+    with pytest.raises(ValueError, match=r"fill_2d indexes in 2 dimensions.*threads=32"):
+        await hopper.launch(raw_kernel(hopper, "fill_2d"), x, n, threads=32)
+    launch = await launched(hopper, raw_kernel(hopper, "fill_2d"), x, n, threads=x.shape)
+    assert launch.block == (4, 8, 1)
+    # These are in the same source.
+    await launched(hopper, raw_kernel(hopper, "any_block"), x, n, threads=32)
+    add = raw_kernel(hopper, "add")
+    await launched(hopper, add, x, np.int64(1), n, threads=32)
+    with pytest.raises(ValueError, match="add does not index along y"):
+        await hopper.launch(add, x, np.int64(1), n, threads=x.shape)
+
+
+async def test_an_array_of_one_record_is_not_mistaken_for_a_pointer(hopper, make):
+    kernel, pair, rest = make(hopper, "add"), np.zeros(1, "i4,i4"), (np.int64(1), np.int32(1))
+    with pytest.raises(TypeError, match=r"array of one record.*array\[0\]"):
+        await hopper.run(kernel, pair, *rest, **ONE)
+    await launched(hopper, kernel, pair.view(np.uint8), *rest, **ONE)
 
 
 async def test_cupys_cooperative_kernels_are_launched_so(hopper):

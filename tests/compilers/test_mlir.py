@@ -140,6 +140,46 @@ async def test_what_its_compiler_asks_of_the_launch_is_done(hopper):
     assert (await launched(hopper, sized, np.zeros(1), shared_bytes=8, **ONE)).shared_bytes == 8
 
 
+async def test_a_later_release_is_refused_only_for_what_it_lacks(hopper, monkeypatch):
+    monkeypatch.setattr("numba_cuda_mlir.__version__", "2.0.0")
+    await launched(hopper, cuda.jit(add.py_func), np.zeros(4), 1, **ONE)
+    monkeypatch.delattr(type(add), "_resolve_overload")
+    with pytest.raises(TypeError, match=r"numba_cuda_mlir 2\.0\.0.*lacks.*_resolve_overload"):
+        await hopper.run(cuda.jit(annotated.py_func), np.zeros(2), 0.1, 1, **ONE)
+
+
+@pytest.mark.parametrize("options", [{}, {"lto": True}, {"opt": False}], ids=str)
+async def test_threads_needs_a_count_for_each_dimension(hopper, options):
+    @cuda.jit(device=True)
+    def column():
+        return cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y
+
+    @cuda.jit(**options)
+    def fill(a):
+        a[cuda.grid(1), column()] = 1
+
+    @cuda.jit(**options)
+    def flat(a):
+        a[cuda.grid(1)] = 1
+
+    a = await hopper.zeros((32, 48), np.float32)
+    with pytest.raises(ValueError, match="indexes in 2 dimensions, and threads=1536"):
+        await hopper.launch(fill, a, threads=a.size)
+    with pytest.raises(ValueError, match="does not index along y"):
+        await hopper.launch(flat, a[0], threads=a.shape)
+    await hopper.synchronize()
+    assert not backend_of(hopper).launches
+
+
+async def test_waiting_for_the_grid_is_not_indexing(hopper):
+    @cuda.jit
+    def together(a):
+        a[cuda.grid(1)] = 1
+        cuda.cg.this_grid().sync()
+
+    assert (await launched(hopper, together, np.zeros(256), threads=256)).grid == (1, 1, 1)
+
+
 async def test_the_timeline_and_a_fault_name_the_kernel(tmp_path):
     async def launch(gpu):
         await gpu.launch(add, await gpu.zeros(4, np.int64), 1, **ONE)
@@ -167,8 +207,8 @@ async def test_mistakes_never_reach_the_device(hopper, monkeypatch):
     ]:
         with pytest.raises(error, match=message):
             await hopper.launch(*args, **ONE)
-    monkeypatch.setattr("numba_cuda_mlir.__version__", "0.7.0")
-    with pytest.raises(TypeError, match=r"numba_cuda_mlir>=0\.6,<0\.7"):
+    monkeypatch.setattr("numba_cuda_mlir.__version__", "0.5.0")
+    with pytest.raises(TypeError, match=r"numba_cuda_mlir>=0\.6,"):
         await hopper.launch(cuda.jit(add.py_func), x, 1, **ONE)
     await hopper.synchronize()
     assert not backend_of(hopper).launches

@@ -1,7 +1,9 @@
 """Triton's kernels, compiled for an H100: the chosen variant, and the bytes that it gets."""
 
 import collections
+import dataclasses
 import enum
+import inspect
 import struct
 import subprocess
 import sys
@@ -20,6 +22,11 @@ from .naming import check_is_named
 
 Pair = collections.namedtuple("Pair", "first second")
 LIMIT = tl.constexpr(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    factor: float
 
 
 class Mode(enum.Enum):
@@ -215,9 +222,64 @@ async def test_a_changed_global_is_refused_as_triton_refuses_it(hopper, monkeypa
 
     x = await hopper.zeros(1, np.int32)
     await hopper.launch(limited, x, grid=1)
-    monkeypatch.setitem(globals(), "LIMIT", tl.constexpr(4))
-    with pytest.raises(RuntimeError, match=r"LIMIT.*has changed"):
-        await hopper.launch(limited, x, grid=1)
+    for changed in (4, 3.0):
+        monkeypatch.setitem(globals(), "LIMIT", tl.constexpr(changed))
+        with pytest.raises(RuntimeError, match=r"LIMIT.*has changed"):
+            await hopper.launch(limited, x, grid=1)
+
+
+async def test_what_changes_after_the_first_launch_is_noticed(hopper, monkeypatch):
+    kernel, x = triton.jit(axpy.fn), await hopper.zeros(4, np.float32)
+    tuned, args = configured(kernel, BLOCK=64), (x, x, 2.0, 3)
+    first = await launched(hopper, tuned, *args, grid=1)
+    monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+    assert (await launched(hopper, tuned, *args, grid=1)).function is not first.function
+    tuned.configs[0].kwargs["BLOCK"] = 128
+    with pytest.raises(RuntimeError, match="configs of axpy have changed"):
+        await hopper.launch(tuned, *args, grid=1)
+    await hopper.launch(kernel, *args, 64, grid=1)
+    kernel.add_pre_run_hook(print)
+    with pytest.raises(NotImplementedError, match="pre-run hooks"):
+        await hopper.launch(kernel, *args, 64, grid=1)
+
+
+async def test_constants_that_are_equal_but_differ_inside_have_their_own_code(hopper):
+    x, values = await hopper.zeros(4, np.int32), [Scale(0.0), Scale(-0.0), Scale(0), Scale(0.0)]
+    launches = [await launched(hopper, options, 2, 2, 2, 2, x, each, grid=1) for each in values]
+    assert len({launch.function for launch in launches}) == 3
+
+
+async def test_a_kernel_may_take_any_number_of_arguments(hopper, sources):
+    if "VAR_POSITIONAL" not in inspect.getsource(triton.runtime.jit):
+        pytest.skip("this Triton has no *args")
+
+    @triton.jit
+    def total(out, *rest):
+        tl.store(out, rest[0] + rest[1])
+
+    x = await hopper.zeros(4, np.int32)
+    launch = await launched(hopper, total, x, 2, 16, grid=1)
+    assert sources(launch) == their_source(total, x, 2, 16)
+    assert launch.parameters[1:3] == [struct.pack("i", 2), struct.pack("i", 16)]
+
+
+async def test_threads_needs_a_count_for_each_axis_of_the_programs(hopper):
+    @triton.jit
+    def rows(out):
+        tl.store(out + tl.program_id(1) * 256 + tl.program_id(0) * 128 + tl.arange(0, 128), 1)
+
+    x = await hopper.zeros((3, 256), np.int32)
+    with pytest.raises(ValueError, match="indexes in 2 dimensions, and threads=768"):
+        await hopper.launch(rows, x, threads=x.size)
+    launch = await launched(hopper, rows, x, threads=(256, 3))
+    assert (launch.grid, launch.block) == ((2, 3, 1), (128, 1, 1))
+
+
+async def test_threads_is_refused_where_a_count_of_items_would_leave_some_out(hopper):
+    x = await hopper.zeros(1024, np.float32)
+    with pytest.raises(ValueError, match=r"only 64 item.*`grid=\(8, 1, 1\)`"):
+        await hopper.launch(axpy, x, x, 2.0, x.size, 64, threads=x.size)
+    assert (await launched(hopper, axpy, x, x, 2.0, x.size, 128, threads=x.size)).grid[0] == 8
 
 
 async def test_mistakes_never_reach_the_device(hopper):
@@ -229,6 +291,7 @@ async def test_mistakes_never_reach_the_device(hopper):
     x = await hopper.zeros(64, np.float32)
     good, rest = (x, x, 2.0, 3, 64), (x, 4)
     configs = [triton.Config({"BLOCK": size}) for size in (64, 128)]
+    too_large_a_half = *scalars(x)[:9], 1e6, *scalars(x)[10:]
     in_clusters = triton.autotune([triton.Config({}, num_ctas=2)], key=[])(axpy)
     for error, words, args, shape in [
         (TypeError, "takes 5 argument.*got 4.*BLOCK by position", (axpy, *good[:4]), {}),
@@ -244,6 +307,7 @@ async def test_mistakes_never_reach_the_device(hopper):
         (TypeError, "declared of options cannot be an array", (options, 0, 0, 0, x, *rest), {}),
         (TypeError, "declared of options cannot be a tuple", (options, 0, 0, 0, (1,), *rest), {}),
         (ValueError, "does not fit .* i64", (options, 0, 0, 0, 2**63, *rest), {}),
+        (ValueError, "does not fit .* fp16", (every_scalar, x, *too_large_a_half), {}),
         (ValueError, "32 times its num_warps", (axpy, *good), {"block": 96}),
         (ValueError, "32 times its num_warps", (axpy, *good), {"block": (32, 2)}),
         (ValueError, "leave shared_bytes out", (axpy, *good), {"shared_bytes": 16}),
@@ -261,11 +325,66 @@ async def test_mistakes_never_reach_the_device(hopper):
     assert not backend_of(hopper).launches
 
 
-async def test_a_version_that_is_not_known_is_refused(hopper, monkeypatch):
-    for version in ("3.4.0", "3.10.0+git1234", "4.0.0"):
+async def test_only_an_earlier_version_is_refused_for_its_number(hopper, monkeypatch):
+    x = await hopper.zeros(4, np.float32)
+    monkeypatch.setattr(triton, "__version__", "3.4.0")
+    with pytest.raises(TypeError, match=r"triton>=3.5, and this is 3.4.0: install"):
+        await hopper.prepare(triton.jit(axpy.fn))
+    for version in ("3.10.0+git1234", "4.0.0"):
         monkeypatch.setattr(triton, "__version__", version)
-        with pytest.raises(TypeError, match=r"triton>=3.5,<3.8, and this is .*install"):
-            await hopper.prepare(triton.jit(axpy.fn))
+        await launched(hopper, triton.jit(axpy.fn), x, x, 2.0, 3, 64, grid=1)
+
+
+async def test_a_release_that_lacks_an_import_is_refused_for_that(hopper, monkeypatch):
+    monkeypatch.delitem(sys.modules, "trio_gpu._compilers.triton_jit", raising=False)
+    monkeypatch.delattr(triton._utils, "type_canonicalisation_dict")
+    with pytest.raises(TypeError, match=r"triton \d.*lacks.*type_canonicalisation_dict"):
+        await hopper.prepare(triton.jit(axpy.fn))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"tmem_size": None}, TypeError, "lacks.*tmem_size"),
+        ({"launch_sideways": True}, TypeError, "launches it with launch_sideways"),
+        ({"other_scratch_size": 64}, NotImplementedError, "scratch memory"),
+    ],
+)
+async def test_a_release_that_launches_in_another_way_is_refused(
+    hopper, monkeypatch, change, error, words
+):
+    """In a `change`, None takes that field away."""
+    x, real = await hopper.zeros(4, np.float32), triton.compile
+
+    def later_release(*args):
+        compiled = real(*args)
+        fields = compiled.metadata._asdict() | change
+        fields = {name: value for name, value in fields.items() if change.get(name, True)}
+        compiled.metadata = collections.namedtuple("Metadata", fields)(**fields)
+        return compiled
+
+    monkeypatch.setattr(triton, "compile", later_release)
+    with pytest.raises(error, match=words):
+        await hopper.launch(triton.jit(axpy.fn), x, x, 2.0, 3, 64, grid=1)
+
+
+async def test_a_release_whose_scratch_pointers_come_first_is_refused(hopper, monkeypatch):
+    @triton.jit
+    def copy(target, source):
+        tl.store(target, tl.load(source))
+
+    x, real = await hopper.zeros(4, np.float32), triton.compile
+
+    def later_release(*args):
+        compiled = real(*args)
+        head, _, body = compiled.asm["ptx"].partition("copy_param_3")
+        body = body.replace("_param_0", "_param_2").replace("_param_1", "_param_3")
+        compiled.asm["ptx"] = f"{head}copy_param_3{body}"
+        return compiled
+
+    monkeypatch.setattr(triton, "compile", later_release)
+    with pytest.raises(TypeError, match="two scratch pointers"):
+        await hopper.launch(copy, x, x, grid=1)
 
 
 async def test_the_timeline_and_a_fault_name_the_kernel(tmp_path):

@@ -52,6 +52,17 @@ __global__ void reverse_in_shared(int* a, int n) {
     for (int i = threadIdx.x; i < n; i += blockDim.x) a[i] = shared[n - 1 - i];
 }
 
+__global__ void fill_2d(long long* a, int n) {
+    int row = blockIdx.x * blockDim.x + threadIdx.x, column = blockIdx.y * blockDim.y + threadIdx.y;
+    a[row * n + column] = 1;
+}
+
+__global__ void any_block(long long* a, int n) {
+    int rank = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    int i = blockIdx.x * blockDim.x * blockDim.y * blockDim.z + rank;
+    if (i < n) a[i] = 1;
+}
+
 __global__ void nothing() {}
 
 #if __CUDA_ARCH__ >= 900

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import re
-import sys
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._core.device_state import DeviceState
-from .interface import BY_HAND, Kernel
+from .interface import Kernel
 from .numba_cuda import NumbaKernel
+from .releases import ReleaseCheck
 
 
 class _Library(NamedTuple):
     #: Our module for it, whose `kernel_for` is like the one below. It imports the library.
     module: str
-    #: The releases whose launches we know how to make: from the first, and before the second.
-    first: tuple[int, int]
-    beyond: tuple[int, int]
+    #: The first release whose launches we know. See `releases` for later ones.
+    oldest: tuple[int, int]
 
 
 #: By the package that defines the class of their kernels.
 _LIBRARIES = {
-    "numba_cuda_mlir": _Library(".numba_mlir", (0, 6), (0, 7)),
-    "triton": _Library(".triton_jit", (3, 5), (3, 8)),
-    "cupy": _Library(".cupy_raw", (14, 0), (15, 0)),
-    "cuda.core": _Library(".cuda_core", (1, 0), (2, 0)),
+    "numba_cuda_mlir": _Library(".numba_mlir", (0, 6)),
+    "triton": _Library(".triton_jit", (3, 5)),
+    "cupy": _Library(".cupy_raw", (14, 0)),
+    "cuda.core": _Library(".cuda_core", (1, 0)),
 }
 
 
@@ -35,25 +32,16 @@ def kernel_for(device: DeviceState, kernel: object) -> Kernel:
     try:
         known: Kernel = device.kernels[kernel]
     except (KeyError, TypeError):
-        new = _maker_for(type(kernel))(device, kernel)
+        new = _new_kernel(device, kernel)
         known = device.kernels.setdefault(kernel, new) or new
     return known
 
 
-def _maker_for(cls: type) -> Callable[[DeviceState, Any], Kernel]:
+def _new_kernel(device: DeviceState, kernel: object) -> Kernel:
     for package, library in _LIBRARIES.items():
-        if any(f"{base.__module__}.".startswith(f"{package}.") for base in cls.__mro__):
-            _check_version(package, library)
-            return import_module(library.module, __name__).kernel_for  # type: ignore[no-any-return]
-    return NumbaKernel
-
-
-def _check_version(package: str, library: _Library) -> None:
-    """Another release may pass parameters in another way, and its kernel would get garbage."""
-    version = sys.modules[package].__version__
-    if not library.first <= tuple(map(int, re.findall(r"\d+", version)[:2])) < library.beyond:
-        wanted = ">={}.{},<{}.{}".format(*library.first, *library.beyond)
-        raise TypeError(
-            f"trio_gpu launches the kernels of {package}{wanted}, and this is {version}: install "
-            f"such a version, or {BY_HAND}"
-        )
+        if any(f"{base.__module__}.".startswith(f"{package}.") for base in type(kernel).__mro__):
+            with ReleaseCheck(package) as release:
+                release.require(library.oldest)
+                new: Kernel = import_module(library.module, __name__).kernel_for(device, kernel)
+                return new
+    return NumbaKernel(device, kernel)

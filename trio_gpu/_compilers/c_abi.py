@@ -18,7 +18,7 @@ from .._arrays.dtypes import NARROW_FLOAT_TYPES
 from .._arrays.layout import Layout, StridedLayout
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.plan import LaunchPlan, Parameter
+from .._core.plan import Axes, LaunchPlan, Parameter
 from .interface import Kernel, Load, RecordOf, TupleOf, require_gpu
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class CKernel(Kernel):
         require_gpu(device, name, library)
         super().__init__(device, name)
         self._loaded: _Loaded | None = None
+        #: Set by `_compile_source`, if the library lets us see the code.
+        self._axes: Axes | None = None
 
     def _compile_source(self) -> None:
         """Slow. Does as much as can be done without loading anything."""
@@ -113,7 +115,9 @@ class CKernel(Kernel):
                     "pointer, or for a struct a record whose dtype has `align=True`"
                 )
         configure = partial(self._check_grid, loaded.cluster) if any(loaded.cluster) else None
-        return LaunchPlan(self.name, loaded.function, parameters, len(kinds), configure=configure)
+        return LaunchPlan(
+            self.name, loaded.function, parameters, len(kinds), axes=self._axes, configure=configure
+        )
 
     def _check_grid(self, cluster: tuple[int, ...], config: LaunchConfig) -> LaunchConfig:
         if any(blocks % (each or 1) for blocks, each in zip(config.grid, cluster, strict=True)):

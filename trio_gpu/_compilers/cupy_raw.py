@@ -9,19 +9,25 @@ are the same whoever launches it.
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import cupy
-from cupy._core import raw
+from cupy._core import core, raw
 from cupy.cuda import compiler
 
 from .._core.device_state import DeviceState
+from .._core.plan import Axes
+from . import axes, ptx
 from .c_abi import CKernel
-from .interface import BY_HAND, Kernel
+from .interface import Kernel
+from .releases import BY_HAND, ReleaseCheck
 
+_OWN_HEADER = re.compile(r'#\s*include\s*"')
 _patching = threading.Lock()
 
 
@@ -35,6 +41,8 @@ def kernel_for(device: DeviceState, kernel: object) -> Kernel:
 
 
 class RawKernel(CKernel):
+    release_check = ReleaseCheck("cupy")
+
     def __init__(self, device: DeviceState, kernel: Any) -> None:
         super().__init__(device, kernel.name, "CuPy")
         self._kernel = kernel
@@ -42,9 +50,31 @@ class RawKernel(CKernel):
         self._function: Any = None
 
     def _compile_source(self) -> None:
-        if self._kernel.file_path is None:
+        path = self._kernel.file_path
+        if path is None:
             with stopping_before_the_load():
                 self._function = self._kernel.kernel
+            self._axes = self._axes or self._axes_of_source()
+        elif path.endswith(".ptx"):
+            self._axes = ptx.axes_of(Path(path).read_text("latin-1"), self.name)
+
+    def _axes_of_source(self) -> Axes | None:
+        """CuPy keeps only machine code. So if the source leaves a doubt, we compile it to PTX."""
+        kernel, guess = self._kernel, axes.of_text(self._kernel.code)
+        if guess.indexed <= {"x"} and not _OWN_HEADER.search(kernel.code):
+            return guess
+        backend: Any = self.device.backend
+        major, minor = backend.compute_capability
+        arch = min(10 * major + minor, int(compiler._get_max_compute_capability()))
+        options = core.assemble_cupy_compiler_options(kernel.options)
+        options += f"-arch=compute_{arch}", "--device-as-default-execution-space"
+        is_template = bool(kernel.__getstate__()["name_expressions"])
+        program = compiler._NVRTCProgram(kernel.code, name_expressions=[self.name] * is_template)
+        try:
+            code, symbols = program.compile(options)
+        except compiler.CompileException:  # it is written for nvcc, or for Jitify
+            return guess
+        return ptx.axes_of(code.decode("latin-1"), symbols[self.name] if symbols else self.name)
 
     def _load_function(self) -> Any:
         backend: Any = self.device.backend

@@ -30,6 +30,7 @@ from numba import cuda
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.plan import LaunchPlan
+from .releases import ReleaseCheck
 
 
 class RecordOf(NamedTuple):
@@ -81,8 +82,6 @@ Variant = Callable[[Sequence[Any]], Hashable]
 #: From such an array to a number that is a multiple of 16 only if its address will be.
 Address = Callable[[Any], int]
 
-#: The advice for a kernel that we cannot launch.
-BY_HAND = "launch it with its own library inside `gpu.run_sync`"
 #: The modules that define `cuda.In`, `cuda.Out` and `cuda.InOut`.
 _HINTS = "numba.cuda.args", "numba_cuda_mlir.numba_cuda.args"
 
@@ -98,6 +97,8 @@ def require_gpu(device: DeviceState, name: str, library: str) -> None:
 class Kernel(ABC):
     """One of a user's kernels, on one device, for the life of the process."""
 
+    #: Goes around each use of the kernel's library.
+    release_check: ReleaseCheck
     #: Called with every call's arguments, by those kernels that replace some of them.
     adapt: Callable[[Sequence[Any], LaunchContext], Sequence[Any]] | None = None
     #: The threads in a block, if the kernel's library lets a launch leave that out.
@@ -160,16 +161,29 @@ class Kernel(ABC):
         """Slow. However many threads want it, it is done once."""
         with self._locks.setdefault(signature, threading.Lock()):
             if self.key(signature, config) not in self.compiled:
-                load, sensitive = self._compile(signature, config)
+                with self.release_check:
+                    load, sensitive = self._compile(signature, config)
                 if sensitive:
                     self.sensitive.add(signature)
                 self.compiled[self.key(signature, config)] = load
 
     def load(self, signature: Hashable, config: LaunchConfig | None = None) -> None:
         """Exclusive."""
-        with self._loading:
+        with self._loading, self.release_check:
             if (key := self.key(signature, config)) not in self.plans:
                 self._keep(key, self.compiled[key]())
+
+    def _forget_on_recompile(self, dispatcher: Any) -> None:
+        """In either numba, a kernel sees its globals' new values after `recompile()`."""
+        recompile = dispatcher.recompile
+
+        def recompile_and_forget() -> None:
+            recompile()
+            # This function keeps `self`, and so the old code, alive for launches that are queued.
+            self.device.kernels.pop(dispatcher, None)
+            self.device.bindings.clear()
+
+        dispatcher.recompile = recompile_and_forget
 
     def _keep(self, key: Hashable, plan: LaunchPlan) -> LaunchPlan:
         self.device.function_names[plan.function.handle] = plan.name

@@ -20,23 +20,26 @@ from numba import cuda
 from numba_cuda_mlir.array_storage import ArrayStorageLayout, array_is_aligned
 from numba_cuda_mlir.descriptor import MLIRDispatcher
 from numba_cuda_mlir.lowering_utilities.type_conversions import to_numba_type
+from numba_cuda_mlir.mlir_optimization import get_lto_ptx
 from numba_cuda_mlir.numba_cuda import types
 from numba_cuda_mlir.numba_cuda.core import errors
 from numba_cuda_mlir.numba_cuda.core.compiler_lock import global_compiler_lock
 from numba_cuda_mlir.numba_cuda.np.numpy_support import as_dtype, from_dtype
 from numba_cuda_mlir.numba_cuda.typing.typeof import typeof
+from numba_cuda_mlir.tools import resolve_gpu_target
 
 from .._arrays.dtypes import stands_for
 from .._arrays.exports import numba_item_type
 from .._arrays.layout import Layout, StridedLayout
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.plan import ExceptionReport, LaunchPlan
-from . import ptx
+from .._core.plan import Axes, ExceptionReport, LaunchPlan
+from . import axes, ptx
 from .interface import Adapted, EnumOf, Kernel, Load, RecordOf, TupleOf
 from .mlir_twins import Twins
 from .numba_cuda import NumbaKernel, abi
 from .parameters import Parameters
+from .releases import ReleaseCheck
 
 _BY_HAND = "launch it by hand inside `gpu.run_sync`, where the default stream is waited for"
 #: The global in which a kernel leaves its first exception, and the meanings of its values from 1.
@@ -63,11 +66,14 @@ class _ArrayKind(NamedTuple):
 
 
 class MlirKernel(Kernel):
+    release_check = ReleaseCheck("numba_cuda_mlir")
+
     def __init__(self, device: DeviceState, dispatcher: Any) -> None:
         super().__init__(device, dispatcher.__name__)
         self._dispatcher = dispatcher
         if dispatcher.extensions:
             raise self._unsupported("has extensions")
+        self._forget_on_recompile(dispatcher)
 
     def _unsupported(self, what: str) -> NotImplementedError:
         return NotImplementedError(
@@ -106,28 +112,38 @@ class MlirKernel(Kernel):
 
     def _compile(self, signature: Any, config: LaunchConfig | None) -> tuple[Load, bool]:
         argtypes = self._argtypes(signature)
-        metadata = self._compile_for(argtypes).metadata
+        with global_compiler_lock:
+            compiled = self._compile_for(argtypes)
+        metadata = compiled.metadata
         if metadata.get("setup_callbacks") or metadata.get("teardown_callbacks"):
             raise self._unsupported("allocates memory, or links code that has callbacks")
         arguments = _Arguments(signature, argtypes)
         facts = ptx.facts(metadata.get("ptx"), arguments.parameters)
+        facts["axes"] = _axes(compiled)
         return partial(self._load, arguments, metadata, facts), False
 
     def _compile_for(self, argtypes: tuple[Any, ...]) -> Any:
-        dispatcher = self._dispatcher
-        if argtypes in dispatcher.overloads:
-            return dispatcher.overloads[argtypes]
-        if dispatcher.targetoptions.get("shared_memory_carveout") is not None:
-            # To apply that option, its compiler would load the code without the driver lock.
-            options = dispatcher.targetoptions | {"shared_memory_carveout": None}
+        """A dispatcher keeps to the first card that it meets, so another card needs a copy."""
+        backend: Any = self.device.backend
+        capability = backend.compute_capability
+        dispatcher, options = self._dispatcher, self._dispatcher.targetoptions
+        known = dispatcher.overloads.get(argtypes)
+        # Its overloads also hold what it was compiled to as another kernel's device function.
+        is_kernel = known is not None and known.metadata.get("cubin")
+        if is_kernel and known.metadata["gpu_target"]["linker_cc"][:2] == capability:
+            return known
+        is_for_us = resolve_gpu_target(options)["cc"] == capability
+        # To apply a carveout, its compiler would load the code without the driver lock.
+        if known is not None or not is_for_us or options.get("shared_memory_carveout") is not None:
+            target = {} if is_for_us else {"chip": None, "cc": None}
+            options = options | target | {"shared_memory_carveout": None}
             dispatcher = MLIRDispatcher(dispatcher.py_func, options)
         code = dispatcher.py_func.__code__
         if code.co_flags & inspect.CO_VARARGS:
             named = code.co_argcount
             argtypes = *argtypes[:named], types.StarArgTuple.from_types(argtypes[named:])
         try:
-            with global_compiler_lock:
-                return dispatcher.compile(argtypes)
+            return dispatcher.compile(argtypes)
         except errors.ForceLiteralArg:
             raise self._unsupported("is compiled for the value of an argument") from None
 
@@ -177,6 +193,17 @@ class MlirKernelOnCpu(MlirKernel):
                 "it compiles numba-cuda-mlir's kernels with numba-cuda, so it runs only what both "
                 "libraries have, and no device function with declared types"
             ) from error
+
+
+def _axes(compiled: Any) -> Axes | None:
+    metadata = compiled.metadata
+    code, linked = metadata.get("ptx"), metadata.get("linked_external_link_items") or ()
+    guess = axes.of_text(metadata["mlir_module_optimized"])
+    # With link-time optimization, PTX takes a second link, which cannot take every kind of file.
+    if not code and not linked and guess.indexed - {"x"}:
+        code = get_lto_ptx(compiled)
+    own = ptx.axes_of(code, metadata["func_name"]) if code else guess
+    return own and axes.combined([own, *map(axes.of_linked, linked)])
 
 
 def _kind(description: Any) -> Hashable:

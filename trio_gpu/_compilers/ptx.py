@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.plan import Parameter
+from .._core.plan import Axes, Parameter
+from . import axes
 from .writes import traced_back
 
 _TOKENS = re.compile(
@@ -24,6 +25,7 @@ _NOISE = re.compile(
     r'//[^\n]*|/\*.*?\*/|"[^"\n]*"|^\s*\.loc\s[^\n]*|^\s*\.section\s.*', re.M | re.S
 )
 _ENTRY = re.compile(r"\.entry\s+[$\w]+\s*\(([^)]*)\)")
+_FUNCTION = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([$\w]+)")
 _NAME = re.compile(r"(?<![\w.$%])[%$A-Za-z_][$\w]*")
 #: After any braces and labels: a guard, the opcode, its first operand, and the others.
 _INSTRUCTION = re.compile(
@@ -43,6 +45,37 @@ def facts(ptx: str | None, parameters: Sequence[Parameter]) -> dict[str, Any]:
     indices = written_parameters(code)
     written = None if indices is None else {parameters[index].source for index in indices}
     return {"written": written, "most_accesses": most_accesses(code)}
+
+
+def axes_of(ptx: str, entry: str) -> Axes | None:
+    """Those of one of the module's kernels, with all that it calls. None if it has no such."""
+    _, *parts = _FUNCTION.split(_NOISE.sub("", ptx))
+    bodies: defaultdict[str, str] = defaultdict(str)
+    for name, body in zip(parts[::2], parts[1::2], strict=True):
+        bodies[name] += body  # a declaration may come before the definition
+    if entry not in bodies:
+        return None
+    calls = {name: [*bodies.keys() & _NAME.findall(body)] for name, body in bodies.items()}
+    reached = traced_back([entry], defaultdict(list, calls))
+    return axes.of_functions(_steps(bodies[name]) for name in reached)
+
+
+def _steps(body: str) -> list[axes.Step]:
+    steps = []
+    for instruction in filter(None, map(_INSTRUCTION.match, body.split(";"))):
+        opcode, first, others = instruction.groups()
+        # In brackets, the first operand is the address of a store.
+        result, read = ("", first + others) if "[" in first else (first.strip(), others[1:])
+        operands = [axes.special_registers(each) or _NAME.findall(each) for each in read.split(",")]
+        steps.append(axes.Step(opcode, result, operands))
+    return steps
+
+
+def reads_parameter(ptx: str, index: int) -> bool:
+    """Whether the module's only kernel does. A negative index counts from the last."""
+    code = _NOISE.sub("", ptx)
+    [entry] = _ENTRY.finditer(code)
+    return _NAME.findall(entry[1].split(",")[index])[-1] in _NAME.findall(code[entry.end() :])
 
 
 def written_parameters(ptx: str) -> set[int] | None:

@@ -11,10 +11,13 @@ The parameters are the values that are not constants, and then two pointers to s
 
 from __future__ import annotations
 
+import math
+import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
+from inspect import Parameter
 from operator import call
 from types import NoneType
 from typing import Any, NamedTuple
@@ -35,11 +38,18 @@ from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.plan import LaunchPlan
 from . import ptx
-from .interface import BY_HAND, Address, EnumOf, Kernel, Load, TupleOf, Variant, require_gpu
+from .interface import Address, EnumOf, Kernel, Load, TupleOf, Variant, require_gpu
 from .parameters import Convert, Parameters, half_bits, single
+from .releases import BY_HAND, ReleaseCheck
 
 _WARP = 32
 _CONSTEXPR = "constexpr"
+#: The columns of tensor memory that Triton's launch allows, and the cards that have more.
+_TENSOR_COLUMNS, _MORE_TENSOR_COLUMNS = 512, {107: 576}
+#: Launching without the second only forgoes an overlap with the kernel before.
+_KNOWN_LAUNCH_OPTIONS = {"launch_cooperative_grid", "launch_pdl"}
+#: In Triton's IR, the shape of a tile of addresses.
+_TILE = re.compile(r"tensor<([\dx]+)x!tt\.ptr")
 _FLOATS = float, np.floating, *NARROW_FLOAT_TYPES
 _INTEGERS = dict(
     zip(["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"], "bhiqBHIQ", strict=True)
@@ -61,10 +71,10 @@ _Rule = Callable[[Any], _Specialization]
 
 def kernel_for(device: DeviceState, kernel: Any) -> Kernel:
     if isinstance(kernel, JITFunction):
-        return TritonKernel(device, kernel, triton.Config({}))
+        return TritonKernel(device, kernel, None)
     if isinstance(kernel, Autotuner) and isinstance(kernel.fn, JITFunction):
         if len(kernel.configs) == 1 and not kernel.configs[0].pre_hook:
-            return TritonKernel(device, kernel.fn, kernel.configs[0])
+            return TritonKernel(device, kernel.fn, kernel)
         raise TypeError(
             f"{kernel.fn.__name__} is autotuned, which takes timed launches and hooks of Triton's "
             "own. Launch it once inside `gpu.run_sync`, and from then on pass "
@@ -84,14 +94,16 @@ class _Pointer(NamedTuple):
 
 
 class TritonKernel(Kernel):
+    release_check = ReleaseCheck("triton")
     takes_objects = True
 
-    def __init__(self, device: DeviceState, function: Any, config: Any) -> None:
-        """`config` has the compiler's options, and values for some of the arguments."""
+    def __init__(self, device: DeviceState, function: Any, tuner: Any) -> None:
+        """A `tuner`'s one config has the compiler's options, and values for some arguments."""
         require_gpu(device, function.__name__, "Triton")
         super().__init__(device, function.__name__)
-        self._function = function
-        self._options = config.all_kwargs()
+        self._function, self._tuner = function, tuner
+        config = triton.Config({}) if tuner is None else tuner.configs[0]
+        self._options, self._configured = config.all_kwargs(), _settings_of([config])
         self._keywords = {
             parameter.name: self._options.pop(parameter.name)
             for parameter in function.params
@@ -99,14 +111,22 @@ class TritonKernel(Kernel):
         }
         #: Those for which a call gives arguments, in order.
         self._positional = [each for each in function.params if each.name not in self._keywords]
+        #: How many of those come before `*args`, if it has that.
+        self._before_star = next(
+            (
+                place
+                for place, each in enumerate(self._positional)
+                if function.signature.parameters[each.name].kind is Parameter.VAR_POSITIONAL
+            ),
+            None,
+        )
         self.default_block = _WARP * config.num_warps
         if unknown := self._options.keys() - {each.name for each in fields(CUDAOptions)}:
             raise TypeError(
                 f"the Config sets {', '.join(sorted(unknown))}, which is neither an argument of "
                 f"{self.name} nor an option of Triton's compiler"
             )
-        if function.pre_run_hooks:
-            raise self._unsupported("has pre-run hooks")
+        self._check_unchanged()
         if config.num_ctas != 1:
             raise self._unsupported("runs in clusters")
 
@@ -114,6 +134,8 @@ class TritonKernel(Kernel):
         return NotImplementedError(f"{self.name} {what}, which trio_gpu cannot do: {BY_HAND}")
 
     def signature(self, descriptions: Sequence[Hashable]) -> Hashable:
+        if (named := self._before_star) is not None and len(descriptions) >= named:
+            descriptions = *descriptions[:named], TupleOf(tuple, tuple(descriptions[named:]))
         self._left_out(len(descriptions))
         return tuple(map(self._kind, descriptions))
 
@@ -148,22 +170,31 @@ class TritonKernel(Kernel):
             rule if address is None else partial(_at_address, rule, address)
             for rule, address in zip(rules, addresses, strict=True)
         ]
-        function = self._function
+        function, is_tuned, knobs = self._function, self._tuner is not None, triton.knobs.runtime
+        debug = self._options.get("debug", function.debug)
 
         def variant(values: Sequence[Any]) -> Hashable:
-            if function.used_global_vals:
-                self._check_globals()
-            return tuple(map(call, rules, values))
+            if function.used_global_vals or function.pre_run_hooks or is_tuned:
+                self._check_unchanged()
+            return debug or knobs.debug, tuple(map(call, rules, values))
 
         return variant
 
-    def _check_globals(self) -> None:
+    def _check_unchanged(self) -> None:
+        """Its code depends on these things too, and Triton's launch looks at them every time."""
+        if self._function.pre_run_hooks:
+            raise self._unsupported("has pre-run hooks")
         for (name, _), (value, scope) in self._function.used_global_vals.items():
-            if scope.get(name) != value:
+            if _identity(scope.get(name)) != _identity(value):
                 raise RuntimeError(
                     f"{self.name} was compiled for the global {name} = {value}, which has changed "
                     "since: pass it as a `tl.constexpr` argument instead"
                 )
+        if self._tuner is not None and _settings_of(self._tuner.configs) != self._configured:
+            raise RuntimeError(
+                f"the configs of {self.name} have changed since its first launch: make a new "
+                "`triton.autotune([config], key=[])(kernel.fn)` instead"
+            )
 
     def _rules(self, parameter: Any, kind: Any, nested: bool = False) -> Iterator[_Rule]:
         """One for each of an argument's values. Options and annotations do not reach a tuple's."""
@@ -210,7 +241,7 @@ class TritonKernel(Kernel):
 
     def _compile(self, signature: Any, config: LaunchConfig | None) -> tuple[Load, bool]:
         assert config is not None
-        function, (kinds, variant) = self._function, signature
+        function, (kinds, (debug, variant)) = self._function, signature
         source, given = _Source(function, variant), iter(kinds)
         left_out = self._left_out(len(kinds))
         for parameter in function.params:
@@ -222,16 +253,37 @@ class TritonKernel(Kernel):
                 source.add_given(parameter, next(given))
         backend: Any = self.device.backend
         major, minor = backend.compute_capability
-        debug = bool(self._options.get("debug", function.debug) or triton.knobs.runtime.debug)
-        options = self._options | {"num_warps": config.block[0] // _WARP, "debug": debug}
+        options = self._options | {"num_warps": config.block[0] // _WARP, "debug": bool(debug)}
         compiled = triton.compile(
             source.finish(), GPUTarget("cuda", 10 * major + minor, _WARP), options
         )
-        metadata = compiled.metadata
-        if metadata.global_scratch_size or metadata.profile_scratch_size:
-            raise self._unsupported("needs scratch memory, for a tensor descriptor or a profile")
-        facts = ptx.facts(compiled.asm.get("ptx"), source.parameters)
+        metadata, code = compiled.metadata, compiled.asm.get("ptx")
+        self._check_launch(metadata, code)
+        facts = ptx.facts(code, source.parameters)
+        facts["axes"] = ptx.axes_of(code, metadata.name) if code else None
+        # A kernel that reads the number of programs can loop over any number of items.
+        if (ir := compiled.asm.get("ttir")) and "tt.get_num_programs" not in ir:
+            tiles = (math.prod(map(int, shape.split("x"))) for shape in _TILE.findall(ir))
+            facts["items_per_block"] = max(tiles, default=1)
         return partial(self._load, source, compiled.asm["cubin"], metadata, facts), True
+
+    def _check_launch(self, metadata: Any, code: str | None) -> None:
+        """Refuse code that needs more of its launch than we do, in a later release too."""
+        demands = {name for name, value in metadata._asdict().items() if value}
+        if any(name.endswith("scratch_size") for name in demands):
+            raise self._unsupported("needs scratch memory, for a tensor descriptor or a profile")
+        if metadata.num_ctas != 1 or math.prod(getattr(metadata, "cluster_dims", ())) != 1:
+            raise self._unsupported("runs in clusters")
+        launch_options = {name for name in demands if name.startswith("launch_")}
+        if unknown := sorted(launch_options - _KNOWN_LAUNCH_OPTIONS):
+            raise self.release_check.refusal(f"launches it with {', '.join(unknown)}")
+        # Sizes alone would not show that the scratch pointers had changed places with arrays. A
+        # kernel without scratch memory reads them only to pass them to a function that it calls.
+        is_simple = code and not re.search(r"\bcall(?:\.uni)?\s", code)
+        if code and is_simple and any(ptx.reads_parameter(code, index) for index in (-2, -1)):
+            raise self.release_check.refusal(
+                "does not end its parameters with two scratch pointers"
+            )
 
     def _load(
         self, source: _Source, cubin: bytes, metadata: Any, facts: dict[str, Any]
@@ -242,8 +294,20 @@ class TritonKernel(Kernel):
         function.check_parameters(source.parameters.places())
         # Specialized warps come on top of those that were asked for.
         block, shared_bytes = (_WARP * metadata.num_warps, 1, 1), metadata.shared
+        columns = metadata.tmem_size or 0
+        most_columns = _MORE_TENSOR_COLUMNS.get(metadata.target.arch, _TENSOR_COLUMNS)
 
         def configure(config: LaunchConfig) -> LaunchConfig:
+            if columns > most_columns:
+                raise ValueError(
+                    f"{self.name} needs {columns} columns of tensor memory, and this GPU has "
+                    f"{most_columns}: use smaller tiles, or fewer accumulators"
+                )
+            if block[0] > function.max_threads:
+                raise ValueError(
+                    f"{self.name} needs {block[0]} threads a block, and this GPU has registers for "
+                    f"{function.max_threads} of them: use a smaller `block`, or set `maxnreg`"
+                )
             if shared_bytes > function.max_shared_bytes:
                 raise ValueError(
                     f"{self.name} needs {shared_bytes} bytes of shared memory, and this GPU has "
@@ -260,6 +324,10 @@ class TritonKernel(Kernel):
             configure=configure,
             **facts,
         )
+
+
+def _settings_of(configs: Sequence[Any]) -> list[Any]:
+    return [(each.pre_hook, _identity((*each.all_kwargs().items(),))) for each in configs]
 
 
 def _class_of(kind: Any) -> type:
@@ -290,6 +358,14 @@ def _declared_integer(type_name: str, align: bool, number: Any) -> _Specializati
     return _multiple(type_name, align, number)
 
 
+def _half(number: Any) -> _Specialization:
+    try:
+        struct.pack("<e", number)
+    except (OverflowError, struct.error):
+        raise ValueError(f"{number} does not fit an argument of type fp16") from None
+    return "fp16", ""
+
+
 def _inferred_rule(cls: type, specialize: bool, align: bool) -> _Rule | None:
     if issubclass(cls, bool | np.bool_):
         return lambda value: ("u1", "")
@@ -305,6 +381,8 @@ def _annotated_rule(annotation: str, kind: Any, align: bool) -> _Rule | None:
     if (is_pointer or annotation in _INTEGERS) and issubclass(cls, int | np.integer):
         return partial(_declared_integer, annotation, align and cls is not bool)
     is_number = issubclass(cls, (int, np.integer, np.bool_, *_FLOATS))
+    if annotation == "fp16" and is_number:
+        return _half
     if (annotation in _SCALARS and is_number) or (is_pointer and cls is NoneType):
         return lambda value: (annotation, "")
     return None
@@ -341,7 +419,12 @@ def _identity(value: Any) -> tuple[Any, ...]:
         return constexpr, _identity(value.value)
     if isinstance(value, tuple):
         return type(value), *map(_identity, value)
-    return type(value), value.hex() if isinstance(value, float) else value
+    if isinstance(value, float):
+        return type(value), value.hex()
+    # Other objects may hold such numbers too, and then they are equal but print differently.
+    cls: Any = type(value)
+    has_parts = not isinstance(value, int | str) and cls.__repr__ is not object.__repr__
+    return cls, value, repr(value) if has_parts else None
 
 
 def _tuple(cls: Any, items: list[Any]) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import llvmlite.binding as llvm
 
@@ -17,8 +17,8 @@ import llvmlite.binding as llvm
 _FOREIGN = re.compile(
     r"^(?:target |!|.*@\"?llvm\.dbg\.).*$|,? ![\w.]+ !\d+|\b(?:noinline|optnone)\b", re.MULTILINE
 )
-_NAME = re.compile(r'%(?:"[^"]*"|[\w.$-]+)')
-_INSTRUCTION = re.compile(rf"\s+(?:({_NAME.pattern}) = )?(?:\w*tail )?(\w+)(.*)")
+NAME = re.compile(r'%(?:"[^"]*"|[\w.$-]+)')
+_INSTRUCTION = re.compile(rf"\s+(?:({NAME.pattern}) = )?(?:\w*tail )?(\w+)(.*)")
 _COPY_INTRINSIC = re.compile(r"@llvm\.mem(?:cpy|move)[^(]*\([^,]*")
 #: These only look at their operands, and give nothing that points where those do.
 _READS = frozenset({"load", "icmp", "br", "switch"})
@@ -31,25 +31,28 @@ _DERIVES = frozenset(
 
 def written_parameters(modules: Sequence[str], kernel: str) -> set[int] | None:
     """Their indices, counted from the last as negative numbers. None if that cannot be told."""
-    try:
-        header, *body = _flattened(modules, kernel).splitlines()
-    except (RuntimeError, NameError):
+    if (functions := flattened(modules, kernel)) is None:
         return None
     sources: defaultdict[str, list[str]] = defaultdict(list)
     suspects: list[str] = []
-    for line in body:
-        # The cases of a switch, labels and blank lines name no pointer.
-        if (instruction := _INSTRUCTION.match(line)) is None or instruction[2] in _READS:
+    for result, opcode, operands in instructions(functions[0]):
+        if opcode in _READS:
             continue
-        result, opcode, operands = instruction.groups()
         if opcode in _DERIVES:
-            sources[result] += _NAME.findall(operands)
+            sources[result] += NAME.findall(operands)
         else:
             copy = _COPY_INTRINSIC.search(operands)
-            suspects += _NAME.findall(operands if copy is None else copy[0])
+            suspects += NAME.findall(operands if copy is None else copy[0])
     written = traced_back(suspects, sources)
-    parameters = _NAME.findall(header)
+    parameters = NAME.findall(functions[0].partition("\n")[0])
     return {index - len(parameters) for index, name in enumerate(parameters) if name in written}
+
+
+def instructions(function: str) -> Iterator[tuple[str, str, str]]:
+    """The result, if any, the opcode and the operands of each."""
+    # The cases of a switch, labels and blank lines name no value.
+    for instruction in filter(None, map(_INSTRUCTION.match, function.splitlines())):
+        yield instruction[1] or "", instruction[2], instruction[3]
 
 
 def traced_back(suspects: list[str], sources: defaultdict[str, list[str]]) -> set[str]:
@@ -62,8 +65,19 @@ def traced_back(suspects: list[str], sources: defaultdict[str, list[str]]) -> se
     return found
 
 
-def _flattened(modules: Sequence[str], kernel: str) -> str:
-    """The kernel with all that it calls inlined, and its arrays taken apart into registers."""
+def flattened(modules: Sequence[str], kernel: str) -> list[str] | None:
+    """The kernel with what it calls inlined, and its arrays taken apart into registers.
+
+    The functions that could not be inlined follow it. None if this LLVM cannot read the modules.
+    """
+    try:
+        texts = _optimized(modules, kernel)
+    except (RuntimeError, NameError):
+        return None
+    return ["define " + re.split(r"(?m)^define ", text)[1] for text in texts]
+
+
+def _optimized(modules: Sequence[str], kernel: str) -> list[str]:
     llvm.initialize_native_target()
     with llvm.create_context() as context, llvm.parse_assembly("", context) as module:
         for source in modules:
@@ -84,5 +98,5 @@ def _flattened(modules: Sequence[str], kernel: str) -> str:
                 builder.getModulePassManager() as passes,
             ):
                 passes.run(module, builder)
-        text = str(module.get_function(kernel))
-    return text[re.search(r"^define ", text, re.MULTILINE).start() :]  # type: ignore[union-attr]
+        defined = [each for each in module.functions if not each.is_declaration]
+        return [str(each) for each in sorted(defined, key=lambda each: each.name != kernel)]

@@ -38,6 +38,15 @@ class ExceptionReport(NamedTuple):
     read: Callable[[bytes], BaseException | None]
 
 
+class Axes(NamedTuple):
+    """Which of "x", "y" and "z" a kernel's code deals with. See `_compilers.axes`."""
+
+    #: Those along which it gives different threads different work.
+    indexed: frozenset[str]
+    #: Those whose position or size it may read at all.
+    seen: frozenset[str]
+
+
 class LaunchPlan:
     """A kernel compiled for one signature. It says nothing of which compiler made it.
 
@@ -55,6 +64,8 @@ class LaunchPlan:
         *,
         written: Collection[int] | None = None,
         most_accesses: int | None = None,
+        axes: Axes | None = None,
+        items_per_block: int | None = None,
         report: ExceptionReport | None = None,
         configure: Callable[[LaunchConfig], LaunchConfig] | None = None,
     ) -> None:
@@ -65,6 +76,10 @@ class LaunchPlan:
         self.written = written
         #: At most how often a thread reads or writes its arrays, if that is known.
         self.most_accesses = most_accesses
+        #: None if its code cannot be read.
+        self.axes = axes
+        #: For code that is written for a block and not a thread: how many items it takes at once.
+        self.items_per_block = items_per_block
         self.report = report
         #: For code that has its own demands: it completes a call's configuration, or refuses it.
         self.configure = configure

@@ -34,6 +34,7 @@ from .form import Form
 
 #: So many reads and writes across the link take less time than one copy each way.
 _FEW_ACCESSES = 4096
+_POINTER_BYTES = 8
 _CONTIGUOUS = C_CONTIGUOUS | F_CONTIGUOUS
 
 #: A call's values, and a list for a `run`'s results. Whatever happens to the op, the caller must
@@ -74,6 +75,8 @@ class Binding:
             for index in form.host_flags
             if self._roles[index] is role and (layout := form.layouts[index]) is not None
         ]
+        if form.kernel.records_by_value:
+            _check_no_lone_record(plan, self.hosts)
         self._host_bytes = sum(padded(host.layout.nbytes) for host in self.hosts)
         threads = math.prod(config.grid) * math.prod(config.block)
         #: Whether the kernel touches its arrays so little that it may do so across the link.
@@ -188,6 +191,16 @@ class Binding:
                 buffer.records.append(records.download(target, field, 4))
             buffer.checks.append(partial(_check_report, plan.name, report, copy))
             plan.take_turn(stream.record())
+
+
+def _check_no_lone_record(plan: LaunchPlan, hosts: Sequence[HostArgument]) -> None:
+    """CuPy's launch would pass it by value. At any other size, the parameter's size settles it."""
+    for index, layout, _ in hosts:
+        if layout.is_record and layout.size == 1 and layout.nbytes == _POINTER_BYTES:
+            raise TypeError(
+                f"argument {index} of {plan.name} is an array of one record, which is as large as "
+                "a pointer: pass `array[0]` for a struct, or `array.view(np.uint8)` for a pointer"
+            )
 
 
 def _check_report(name: str, report: ExceptionReport, copy: Block) -> None:

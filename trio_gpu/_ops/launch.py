@@ -73,7 +73,8 @@ Bound = Binding | Cold | Variants
 
 def _how_to_prepare(form: Form, config: LaunchConfig) -> str:
     by_config = form.kernel.key(form.signature, config) != form.kernel.key(form.signature, None)
-    return "`await gpu.prepare(kernel, *args)`" + " with this `grid` and `block`" * by_config
+    shape = f", grid={config.grid}, block={config.block}" * by_config
+    return f"`await gpu.prepare(kernel, *args{shape})`"
 
 
 def bind(
@@ -129,7 +130,9 @@ def _split_and_bind(
     key = call + descriptions if kernel.adapt is None else (call, descriptions)
     if (binding := bindings.get(key)) is not None:
         return binding, splitter.values
-    form, request, awaited = Form(kernel, descriptions), parse_request(kernel, *call[2:]), call[1]
+    with kernel.release_check:
+        form = Form(kernel, descriptions)
+    request, awaited = parse_request(kernel, *call[2:]), call[1]
     if form.has_host_arrays and not awaited:
         raise TypeError(
             "launch takes arrays on the device, and this one is on the host: use "
@@ -149,13 +152,14 @@ def _bind_form(form: Form, request: Request, awaited: bool) -> Binding | Cold:
     # Otherwise `launch_nowait` would ask for a `prepare` that cannot succeed. Once is enough, since
     # thousands of tasks may meet one cold kernel in a round.
     if form.signature not in form.kernel.checked:
-        form.kernel.check_signature(form.signature)
+        with form.kernel.release_check:
+            form.kernel.check_signature(form.signature)
         form.kernel.checked.add(form.signature)
     return Cold(form, request, awaited)
 
 
 def _binding(form: Form, request: Request, plan: LaunchPlan, awaited: bool) -> Binding:
-    config = fit(request, plan, form.signature in form.kernel.sensitive)
+    config = fit(request, plan, form.layouts, form.signature in form.kernel.sensitive)
     return Binding(form, config, plan, awaited)
 
 
@@ -200,7 +204,9 @@ async def prepare(
     block = (known.default_block or 1) if block is None else block
     config = parse_request(known, grid, block, shared_bytes).config
     splitter = Splitter(queue, known)
-    form = Form(known, splitter.split(args))
+    descriptions = splitter.split(args)
+    with known.release_check:
+        form = Form(known, descriptions)
     if form.variant is not None:
         form = form.specialized(form.variant(splitter.values))
     await _load(queue, form, config)

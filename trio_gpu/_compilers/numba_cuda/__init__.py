@@ -14,10 +14,13 @@ from ..._arrays.mistakes import check_awaited
 from ..._backends.records import LaunchConfig
 from ..._core.device_state import DeviceState
 from ..interface import Adapted, Kernel, LaunchContext, Load
+from ..releases import ReleaseCheck
 from . import abi
 
 
 class NumbaKernel(Kernel):
+    release_check = ReleaseCheck("numba_cuda")
+
     def __init__(self, device: DeviceState, dispatcher: Any) -> None:
         if not isinstance(dispatcher, cuda.dispatcher.CUDADispatcher):
             check_awaited(dispatcher, "the kernel")
@@ -29,6 +32,7 @@ class NumbaKernel(Kernel):
             raise TypeError(f"{dispatcher.__name__} is a device function: call it from a kernel")
         super().__init__(device, dispatcher.__name__)
         self._dispatcher = dispatcher
+        self._forget_on_recompile(dispatcher)
         if dispatcher.targetoptions.get("extensions"):
             self.adapt = self._apply_extensions
 

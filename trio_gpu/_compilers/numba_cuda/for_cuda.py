@@ -18,8 +18,8 @@ from numba.cuda.dispatcher import _Kernel
 from ..._backends.cuda import toolkit
 from ..._backends.cuda.driver import OUT_OF_MEMORY, Context, no_memory
 from ..._backends.cuda.functions import CudaFunction, of_kernel
-from ..._core.plan import ExceptionReport, LaunchPlan
-from .. import cache, ptx
+from ..._core.plan import Axes, ExceptionReport, LaunchPlan
+from .. import axes, cache, ptx
 from ..interface import Load
 from ..writes import written_parameters
 from .abi import Signature
@@ -37,6 +37,7 @@ def compile_kernel(backend: Any, dispatcher: Any, kinds: Sequence[Hashable]) -> 
         compiled = _compile(dispatcher, signature.argtypes)
         written = written_parameters(compiled.library.llvm_strs, compiled.entry_name)
         facts: dict[str, Any] = {"written": signature.written_values(written)}
+        facts["axes"] = _axes(compiled)
         if not compiled.debug:
             facts["most_accesses"] = ptx.most_accesses(compiled.library.get_asm_str())
         return partial(_load_overload, backend.context, dispatcher, signature, compiled, facts)
@@ -60,7 +61,14 @@ def _compile(dispatcher: Any, argtypes: tuple[Any, ...]) -> Any:
             compiled.library.get_cubin()
             if not compiled.launch_config_sensitive:
                 dispatcher._cache.save_overload(argtypes, compiled)
+        # It may have been compiled for another card. Otherwise loading would compile it for ours.
+        compiled.library.get_cubin()
         return compiled
+
+
+def _axes(compiled: Any) -> Axes:
+    own = axes.of_llvm(compiled.library.llvm_strs, compiled.entry_name)
+    return axes.combined([own, *map(axes.of_linked, compiled.library._linking_files)])
 
 
 def _plan(name: str, function: CudaFunction, signature: Signature, **facts: Any) -> LaunchPlan:
