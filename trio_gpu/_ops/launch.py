@@ -73,8 +73,8 @@ Bound = Binding | Cold | Variants
 
 def _how_to_prepare(form: Form, config: LaunchConfig) -> str:
     by_config = form.kernel.key(form.signature, config) != form.kernel.key(form.signature, None)
-    shape = f", grid={config.grid}, block={config.block}" * by_config
-    return f"`await gpu.prepare(kernel, *args{shape})`"
+    shape = f" with this `grid` and `block`, which are {config.grid} and {config.block},"
+    return "`await gpu.prepare(kernel, *args)`" + shape * by_config
 
 
 def bind(
