@@ -1,15 +1,20 @@
 """Our kernels are compiled once per machine, and a bad cache costs only a compile."""
 
+import functools
+import os
 import threading
 
+import numba
 import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda import compiler
 from support.kernels import add
 
+import trio_gpu
 from trio_gpu._api.library import cached
 from trio_gpu._compilers import cache
+from trio_gpu._ops import call_table
 
 
 @pytest.fixture
@@ -51,9 +56,63 @@ async def test_a_damaged_entry_is_replaced(folder, compiles, damage):
     assert [await compiles() for _ in range(2)] == [True, False]
 
 
-async def test_other_sources_miss(folder, compiles, monkeypatch):
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A folder that the cache takes for the package, and a function that imports it anew."""
+
+    def restart():
+        monkeypatch.setattr(cache, "_files_at_import", cache._files())
+        monkeypatch.setattr(cache, "_fingerprint", functools.cache(cache._fingerprint.__wrapped__))
+
+    (root := tmp_path / "package" / "_ops").mkdir(parents=True)
+    (root / "constants.py").write_text("SIZE = 1")
+    monkeypatch.setattr(cache, "_PACKAGE", root.parent)
+    restart()
+    return root, restart
+
+
+def test_the_key_covers_the_whole_package():
+    covered = {path for path, _, _ in cache._files_at_import}
+    assert {call_table.__file__, trio_gpu.__file__} <= covered
+    assert any(path.endswith(".ll") for path in covered)
+
+
+@pytest.mark.parametrize("name", ["constants.py", "new.ll"])
+async def test_a_change_to_any_file_misses(folder, compiles, package, name):
+    root, restart = package
     await compiles()
-    monkeypatch.setattr(cache, "_fingerprint", lambda sources: b"edited")
+    (root / name).write_text("SIZE = 2")
+    restart()
+    assert [await compiles() for _ in range(2)] == [True, False]
+
+
+async def test_bytecode_and_the_times_of_files_do_not_matter(folder, compiles, package):
+    root, restart = package
+    await compiles()
+    (root / "__pycache__").mkdir()
+    (root / "__pycache__" / "constants.pyc").write_text("compiled")
+    os.utime(root / "constants.py", (0, 0))
+    restart()
+    assert not await compiles()
+
+
+async def test_old_code_is_not_saved_as_that_of_an_upgrade(folder, compiles, package):
+    root, restart = package
+    (root / "constants.py").write_text("SIZE = 22")
+    await compiles()
+    restart()
+    assert await compiles()
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [(cuda.config, "LOOP_VECTORIZE", 0), (numba, "__version__", "99"), (np, "__version__", "99")],
+)
+async def test_another_setting_or_version_misses(
+    folder, compiles, monkeypatch, module, name, value
+):
+    await compiles()
+    monkeypatch.setattr(module, name, value)
     assert await compiles()
 
 
@@ -77,14 +136,6 @@ async def test_numbas_debugging_settings_neither_use_nor_spoil_an_entry(folder, 
 async def test_a_cache_that_cannot_be_written_is_done_without(folder, compiles):
     folder.write_text("a file, where the folder should be")
     assert [await compiles() for _ in range(2)] == [True, True]
-
-
-def test_the_fingerprint_covers_every_file_in_the_kernels_folder(tmp_path):
-    fingerprint = cache._fingerprint.__wrapped__
-    (tmp_path / "tables.py").write_text("SIZE = 1")
-    before = fingerprint(tmp_path)
-    (tmp_path / "tables.py").write_text("SIZE = 2")
-    assert fingerprint(tmp_path) != before
 
 
 def test_readers_see_only_whole_entries_while_several_write(folder):
