@@ -119,7 +119,7 @@ async def test_out_gets_the_digests_and_nothing_else(gpu, home, shift):
     messages, _, _ = ragged([5, 0, 5000, 1024])
     memory = await housed(gpu, home, b"\xee" * 200)
     out = (memoryview(memory) if home == "ordinary" else memory)[shift:]
-    assert await crypto.blake3_many(gpu, messages, out=out) is out
+    await crypto.blake3_many(gpu, messages, out=out)
     assert await contents(gpu, memory) == (b"\xee" * shift + digests(messages)).ljust(200, b"\xee")
 
 

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pytest
 import trio
-from support.ptx import to_ptx
 from trio.testing import wait_all_tasks_blocked
 
 from trio_gpu import DeviceArray, open_gpu_executor
@@ -91,7 +90,8 @@ async def test_every_home_of_data_and_out(gpu, pieces, same_salt, home, out_home
         out = out_home and await housed(gpu, out_home, b"\xff" * (len(expected) + 20))
         result = await call(gpu, data, out=out)
         if out is not None:
-            assert result is out and await contents(gpu, out) == expected + b"\xff" * 20
+            assert await contents(gpu, result) == expected
+            assert await contents(gpu, out) == expected + b"\xff" * 20
         elif home == "device":
             assert isinstance(result, DeviceArray) and result.dtype == np.uint8
             assert await contents(gpu, result) == expected
@@ -260,12 +260,6 @@ async def test_a_closed_context_is_refused(gpu):
     for call in partial(CIPHER.encrypt, fork, b""), partial(CIPHER.decrypt, fork, SEALED, stop=0):
         with pytest.raises(trio.ClosedResourceError):
             await call()
-
-
-def test_the_kernels_compile_to_ptx():
-    data, numbers = np.zeros(1, np.uint8), np.zeros(1, np.int64)
-    assert ".local" not in to_ptx(kernels.lay_out, BASE_NONCE, 0, 0, data, numbers)
-    assert ".local" not in to_ptx(kernels.fail_together, data, numbers)
 
 
 async def test_pinned_memory_is_read_and_cleared_in_the_contexts_order(gpu):

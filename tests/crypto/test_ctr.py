@@ -74,7 +74,8 @@ async def test_homes(gpu, either_launch, monkeypatch, home, piece):
     source = await housed(gpu, home, data)
     for out_home in HOMES:
         out = await housed(gpu, out_home, bytes(9005))
-        assert await crypto.aes_ctr(gpu, KEY, COUNTER, source, out=out) is out
+        result = await crypto.aes_ctr(gpu, KEY, COUNTER, source, out=out)
+        assert await contents(gpu, result) == ctr(data)
         assert await contents(gpu, out) == ctr(data) + bytes(4)
     assert await contents(gpu, source) == data
     await crypto.aes_ctr(gpu, KEY, COUNTER, source, out=source)

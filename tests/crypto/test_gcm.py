@@ -118,7 +118,7 @@ async def test_homes(gpu, pieces, home):
         source = await housed(gpu, home, given)
         for out_home in HOMES:
             out = await housed(gpu, out_home, bytes(len(wanted) + 4))
-            assert await call(gpu, NONCE, source, extra, out=out) is out
+            assert await contents(gpu, await call(gpu, NONCE, source, extra, out=out)) == wanted
             assert await contents(gpu, out) == wanted + bytes(4)
         assert await contents(gpu, source) == given
 

@@ -217,7 +217,8 @@ async def test_out_gets_the_results_and_zeros_for_those_that_fail(
     plain = [noise(301, n) for n in range(6)]
     sealed, out = seal_each(counting(6), plain), await housed(gpu, home, b"\xff" * 2000)
     given = await as_batch(gpu, form, plain)
-    assert await CIPHER.encrypt_many(gpu, counting(6), given, out=out) is out
+    result = await CIPHER.encrypt_many(gpu, counting(6), given, out=out)
+    assert await contents(gpu, result) == b"".join(sealed)
     assert await contents(gpu, out) == b"".join(sealed).ljust(2000, b"\xff")
 
     sealed[1], sealed[5] = flip(sealed[1], 0), flip(sealed[5], 8 * 301)
@@ -274,7 +275,7 @@ async def test_rows_of_out_must_be_as_wide_as_the_results(gpu):
     with pytest.raises(ValueError, match="rows of 32 bytes, but a result has 26"):
         await CIPHER.encrypt_many(gpu, counting(2), given, out=np.zeros((2, 32), np.uint8))
     out = await CIPHER.encrypt_many(gpu, counting(2), given, out=np.zeros((3, 13), np.uint16))
-    assert [row.tobytes() for row in out[:2]] == seal_each(counting(2), given)
+    assert out.tobytes() == b"".join(seal_each(counting(2), given))
 
 
 async def test_a_column_of_text_is_no_column_of_nonces(gpu):

@@ -122,7 +122,7 @@ async def test_kinds_of_offsets(gpu, home):
 async def test_out_gets_the_digests_and_nothing_around_them(gpu, home, shift):
     memory = await housed(gpu, home, b"\xee" * 400)
     out = np.frombuffer(memory, np.uint8)[shift:] if home == "ordinary" else memory[shift:]
-    assert await crypto.sha256_chunks(gpu, noise(1000), 100, out=out) is out
+    await crypto.sha256_chunks(gpu, noise(1000), 100, out=out)
     expected = b"\xee" * shift + digests(split(noise(1000), 100))
     assert await contents(gpu, memory) == expected.ljust(400, b"\xee")
 

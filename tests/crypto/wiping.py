@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trio_gpu import GpuContext
+from trio_gpu._api import library
 
 from .hashing import contents, split
 from .test_cipher_safety import cancelled_at, steps
@@ -14,9 +14,9 @@ def leftovers(gpu, monkeypatch):
     """Gives the 32-byte values, other than zeros, in what `empty` made since the last look."""
     arrays = []
 
-    async def noting(self, shape, dtype):
+    async def noting(context, count, dtype=np.uint8):
         # Pooled memory holds old data, which would look like a missing wipe.
-        arrays.append(await self.zeros(shape, dtype))
+        arrays.append(await context.zeros(count, dtype))
         return arrays[-1]
 
     async def collect():
@@ -25,7 +25,7 @@ def leftovers(gpu, monkeypatch):
             values.update(split(await contents(gpu, arrays.pop().view(np.uint8)), 32))
         return values - {bytes(32)}
 
-    monkeypatch.setattr(GpuContext, "empty", noting)
+    monkeypatch.setattr(library, "empty", noting)
     return collect
 
 

@@ -27,13 +27,17 @@ _AT_ONCE = 512
 async def borrow_each(gpu: GpuContext, items: Sequence[Any]) -> list[Any]:
     """The items, with a `DeviceArray` of its bytes for each contiguous array of another library.
 
-    The context's later work follows their producers. Nothing is copied.
+    The context's later work follows their producers. Nothing is copied. All of the arrays are
+    marked as secret, as in `library.py`.
     """
     borrowed: list[Any] = []
     for first in range(0, len(items), _AT_ONCE):
         group, device = items[first : first + _AT_ONCE], gpu._stream.device
         if first or not all(type(a) is DeviceArray and a._device is device for a in group):
             group = await gpu._call(_borrow, group)
+        for item in group:
+            if type(item) is DeviceArray:
+                device.mark_secret(item._block)
         borrowed += group
     return borrowed
 

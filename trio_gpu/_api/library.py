@@ -1,34 +1,45 @@
-"""What `crypto` needs from a context, beyond its public calls."""
+"""What `crypto` needs from a context, beyond its public calls.
+
+All device memory that `crypto` touches is marked as secret, so that `gpu.empty` never shows what it
+held. That happens here, as soon as `crypto` gets hold of it and so before any cancellation: the
+caller's arrays come through `device_bytes`, and its own from `empty` and `upload`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike
 from trio import WouldBlock
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._arrays import exports, host, imports
 from .._arrays.device_array import DeviceArray
 from .._arrays.host import is_bytes_like, needs_converting
+from .._arrays.layout import layout_of
 from .._arrays.mistakes import check_awaited, whole_number
+from .._backends.cpu import native
 from .._compilers import cache
+from .._core.accounts import Account
 from .._core.stream_state import Status
 from .._errors import GpuMemoryError
 from .._ops import copy, events, launch, sharing
 from .._ops.call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
 from .._ops.errors import leaving
 from .._ops.launch import Call
-from .._ops.sharing import WARPS_PER_BLOCK, Answer, SharedKernel
+from .._ops.sharing import Answer, SharedKernel
 from .._runtime.errors import BrokenGpuError
+from .._runtime.stream import Stream
 from .context import GpuContext
 
 __all__ = [
     "ENTRY_BYTES",
     "FIRST_ENTRY",
     "PARAMETER_BYTES",
-    "WARPS_PER_BLOCK",
     "Answer",
     "Call",
     "Reserving",
@@ -38,6 +49,7 @@ __all__ = [
     "check_awaited",
     "describe",
     "device_bytes",
+    "empty",
     "follow",
     "host_array",
     "host_target",
@@ -46,14 +58,22 @@ __all__ = [
     "is_on_device",
     "is_ordinary",
     "launch_together",
+    "max_shared_bytes",
     "memory_limit",
     "multiprocessors",
     "needs_converting",
+    "pinned_empty",
     "share",
+    "upload",
     "whole_number",
 ]
 
 T = TypeVar("T")
+
+#: A fork that reserves less has no room for any pieces, and is taken to have no reservation.
+_LEAST_RESERVATION = 4096
+#: The accounts that `Reserving` has open.
+_turns: set[Account] = set()
 
 
 def is_on_device(gpu: GpuContext, value: object) -> bool:
@@ -71,8 +91,45 @@ def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
 async def device_bytes(gpu: GpuContext, value: object, *, writable: bool = False) -> DeviceArray:
     """The bytes of an array on the device, in C order. A strided one is copied, or refused."""
     if type(value) is DeviceArray:  # nothing is queued for it, so it needs no checkpoint
-        return await copy.borrow(gpu._stream, gpu._account, value, True, writable)
-    return await gpu._call(copy.borrow, gpu._account, value, True, writable)
+        array = await copy.borrow(gpu._stream, gpu._account, value, True, writable)
+        copy.mark_secret(array._device, array)
+        return array
+    gpu._stream.device.mark_secret(value)  # what comes back may be only a copy of it
+    array = await gpu._call(copy.borrow, gpu._account, value, True, writable)
+    copy.mark_secret(array._device, array)
+    return array
+
+
+async def empty(gpu: GpuContext, count: int, dtype: DTypeLike = np.uint8) -> DeviceArray:
+    """A flat array. It may still hold another call's secret, so write all that a caller gets."""
+    layout = layout_of((int(count),), np.dtype(dtype))
+    array = await gpu._call(copy.uninitialized, gpu._account, layout)
+    copy.mark_secret(array._device, array)
+    return array
+
+
+async def upload(gpu: GpuContext, data: Any) -> DeviceArray:
+    """As `gpu.to_device`, for a NumPy array or one of ours."""
+    return await gpu._call(_upload, gpu._account, data)
+
+
+async def _upload(stream: Stream, account: Account, data: Any) -> DeviceArray:
+    if stream.congested or stream.staging.waiting:
+        await stream.wait_in_line()
+    array = await copy.uninitialized(stream, account, layout_of(data.shape, data.dtype))
+    copy.mark_secret(stream.device, array)
+    return await copy.to_device(stream, account, data, array)
+
+
+async def pinned_empty(gpu: GpuContext, count: int, dtype: DTypeLike) -> host.HostArray:
+    """As `empty`, in pinned memory. It is not zeroed either."""
+    return await gpu._call(_pinned_empty, count, np.dtype(dtype))
+
+
+async def _pinned_empty(stream: Stream, count: int, dtype: np.dtype[Any]) -> host.HostArray:
+    pinned, layout = stream.resources.pinned, layout_of((count,), dtype)
+    block = await pinned.take(layout.nbytes, pinned.account)
+    return host.pinned_array(stream.device, block, layout)
 
 
 def describe(gpu: GpuContext, value: object) -> tuple[tuple[int, ...], int]:
@@ -102,7 +159,23 @@ def multiprocessors(gpu: GpuContext) -> int:
     return gpu._stream.device.backend.multiprocessors
 
 
+def max_shared_bytes(gpu: GpuContext) -> int:
+    """The most shared memory that a block can have."""
+    return _max_shared_bytes(gpu._stream.device.backend)
+
+
+@functools.cache
+def _max_shared_bytes(backend: Any) -> int:
+    if backend.info.kind == "cpu":
+        return native.MAX_SHARED_BYTES
+    return int(backend.context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+
+
 def memory_limit(gpu: GpuContext) -> int | None:
+    """What calls have to fit: the reservation of the nearest fork with one, or else the limit."""
+    for account in gpu._account.lineage():
+        if account.reserved >= _LEAST_RESERVATION and account not in _turns:
+            return account.reserved
     return gpu._stream.resources.memory_limit
 
 
@@ -124,12 +197,14 @@ class Reserving:
             account = await stream.resources.memory.reserve(
                 self._nbytes, gpu._account, strict=False
             )
+            _turns.add(account)
             self._reserved = type(gpu)(gpu._executor, stream, account)
         return self._reserved
 
     @enable_ki_protection
     async def __aexit__(self, *error: object) -> None:
         if self._reserved is not self._gpu:
+            _turns.discard(self._reserved._account)
             self._gpu._stream.resources.memory.release(self._reserved._account)
 
 
@@ -156,6 +231,9 @@ async def share(
     """
     stream = gpu._stream
     if (call := sharing.describe(stream, kernel, parameters, source, size, target, extra)) is None:
+        return None
+    in_reservation = gpu._account.parent is not None
+    if in_reservation and (limit := memory_limit(gpu)) and sharing.room_for(call) > limit // 8:
         return None
     try:
         if sharing.is_ordered(call):
@@ -198,7 +276,7 @@ async def in_thread(gpu: GpuContext, fn: Callable[..., T], *args: object) -> T:
 
 
 def cached(name: str) -> Callable[[Any], Any]:
-    """Keep a kernel's machine code on disk, until a file in its folder changes."""
+    """Keep a kernel's machine code on disk, for as long as nothing changes that it depends on."""
 
     def register(kernel: Any) -> Any:
         cache.register(kernel, name)

@@ -42,7 +42,6 @@ from .call_table import MEMORY, CallTable, table_bytes
 MOST_BYTES = 64 << 10
 #: Calls in one launch.
 CAPACITY = 256
-WARPS_PER_BLOCK = 8
 #: Each arena is two copies, which the limits on a stream's depth do not see until they are queued.
 _MOST_ARENAS = 32
 
@@ -51,10 +50,12 @@ Bytes = Any
 
 
 class SharedKernel(NamedTuple):
-    """One of our kernels, whose only argument is the address of a table."""
+    """One of our kernels, which takes the address of a table, and then `arguments`."""
 
     kernel: Any
+    warps_per_block: int
     shared_bytes: int = 0
+    arguments: tuple[Any, ...] = ()
 
 
 class _Located(NamedTuple):
@@ -115,6 +116,8 @@ class _Open:
     def __init__(self) -> None:
         self.unordered: dict[SharedKernel, CallTable] = {}
         self.group: _Group | None = None
+        #: The last arena whose mirror has been marked as secret.
+        self.secret_arena: Arena | None = None
 
 
 def _locate(stream: Stream, data: Bytes) -> _Located:
@@ -153,6 +156,11 @@ def is_ordered(call: Call) -> bool:
     return call[1] is not None
 
 
+def room_for(call: Call) -> int:
+    """The device memory that it needs."""
+    return call[2]
+
+
 def collect(place: Place, target: Bytes) -> Answer:
     """After the wait: copy any output to ordinary memory."""
     table, offset, _, at, returned = place
@@ -167,7 +175,7 @@ def collect(place: Place, target: Bytes) -> Answer:
 async def wait_and_join(stream: Stream, account: Account, call: Call) -> Place:
     """For when `join` would block: for a cold kernel, a full stream, or a lack of memory."""
     kernel, located, room = call[:3]
-    await launch.prepare(stream, kernel.kernel, (0,))
+    await launch.prepare(stream, kernel.kernel, (0, *kernel.arguments))
     while True:
         was_short = stream.staging.is_short()
         with contextlib.suppress(NotReady):
@@ -222,8 +230,9 @@ def _begin(
         table = CallTable(spare[0], room, 1)
     else:
         raise NotReady
-    shape = -(-table.capacity // WARPS_PER_BLOCK), 32 * WARPS_PER_BLOCK, kernel.shared_bytes
-    binding, values = launch.bind(stream, kernel.kernel, (table.address,), *shape, False)
+    warps, arguments = kernel.warps_per_block, (table.address, *kernel.arguments)
+    shape = -(-table.capacity // warps), 32 * warps, kernel.shared_bytes
+    binding, values = launch.bind(stream, kernel.kernel, arguments, *shape, False)
     if not isinstance(binding, Binding):
         raise NotReady  # the kernel is cold
     place = _add(stream, buffer, table, call)
@@ -245,6 +254,8 @@ def _add(stream: Stream, buffer: CommandBuffer, table: CallTable, call: Call) ->
         arena = buffer.run_arena
         if arena is None or arena.used + room > arena.size:
             arena = _new_arena(stream, buffer, room, spare)
+        if arena is not buffer.joinable.secret_arena:
+            _mark_secret(buffer, arena)
         mirror, at = arena.mirror + arena.used, arena.address + arena.used - 1
         if extra:
             MEMORY[at : at + len(extra)] = extra
@@ -263,6 +274,14 @@ def _add(stream: Stream, buffer: CommandBuffer, table: CallTable, call: Call) ->
             destination, target = writes.start, writes.start if writes.on_device else target
     offset = table.add((parameters, mirror, origin, source, target, destination, size))
     return table, offset, arena, at, returned
+
+
+def _mark_secret(buffer: CommandBuffer, arena: Arena) -> None:
+    """A `run` call may have begun the arena, and only the buffer has its mirror's block."""
+    for used in buffer.retained:
+        if type(used) is Block and used.address == arena.mirror:
+            used.mark_secret()
+    buffer.joinable.secret_arena = arena
 
 
 def _new_arena(stream: Stream, buffer: CommandBuffer, room: int, spare: _Spare | None) -> Arena:

@@ -17,7 +17,7 @@ from ._inputs import (
     read_out,
     short_bytes,
 )
-from ._kernels import aes
+from ._kernels import aes, ctr, tables
 
 if TYPE_CHECKING:
     from .. import GpuContext
@@ -42,18 +42,28 @@ class Key:
         return aes.round_keys(self.secret)
 
 
+def table_layout(gpu: GpuContext) -> tables.Layout:
+    """The faster one, if the card has room for it."""
+    fits = library.max_shared_bytes(gpu) >= tables.FULL.shared_bytes
+    return tables.FULL if fits else tables.COMPACT
+
+
 def table_call(
     gpu: GpuContext, kernel: Any, warps: int, *args: object, most_per_block: int = 32
 ) -> library.Call:
     """A launch of a kernel that fills shared memory with tables, and has work for `warps`.
 
-    Every block builds its own tables, so a multiprocessor gets one block at most. Little work is
-    spread over more of them, in smaller blocks.
+    Every block builds its own tables, so a multiprocessor gets one block at most, unless a warp's
+    share would then be too long. Little work is spread over more of them, in smaller blocks.
     """
     multiprocessors = library.multiprocessors(gpu)
     per_block = 8 if warps <= 8 * multiprocessors else most_per_block
     blocks = min(multiprocessors, -(-warps // per_block))
-    return library.Call(kernel, args, blocks, 32 * per_block, aes.TABLE_BYTES)
+    blocks = max(blocks, -(-warps // (per_block * ctr.MOST_GROUPS)))
+    layout = table_layout(gpu)
+    return library.Call(
+        kernel, (*args, layout.argument), blocks, 32 * per_block, layout.shared_bytes
+    )
 
 
 async def read_data_and_out(
@@ -61,13 +71,13 @@ async def read_data_and_out(
 ) -> tuple[Buffer, Buffer, Any]:
     """The bytes of `data`, where `nbytes` of result go, and what the caller gets once they have."""
     if out is not None:
-        target = await read_out(gpu, await checked_out(gpu, out), nbytes)
+        target, result = await read_out(gpu, out, await checked_out(gpu, out), nbytes)
         source = await read_data(gpu, data)
         check_in_place(source, target)
-        return source, target, out
+        return source, target, result
     source = await read_data(gpu, data)
     if isinstance(source, np.ndarray):
         result, view = new_bytes(nbytes)
         return source, view, result
-    target = await gpu.empty(nbytes, np.uint8)
+    target = await library.empty(gpu, nbytes)
     return source, target, target

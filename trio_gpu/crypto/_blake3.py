@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +32,6 @@ from ._messages import Messages, joined, read_messages
 from ._pipeline import on_device
 from ._sequences import Items, read_items
 from ._tiles import Scattered, addresses
-
-Out = TypeVar("Out")
 
 #: Copying a host item of this size takes longer than giving it launches of its own.
 ALONE_BYTES = 4 << 20
@@ -66,8 +64,8 @@ async def blake3_many(
 ) -> NDArray[np.uint8]: ...
 @overload
 async def blake3_many(
-    gpu: GpuContext, messages: object, *, key: object = None, offsets: object = None, out: Out
-) -> Out: ...
+    gpu: GpuContext, messages: object, *, key: object = None, offsets: object = None, out: object
+) -> Any: ...
 async def blake3_many(
     gpu: GpuContext,
     messages: Any,
@@ -79,7 +77,7 @@ async def blake3_many(
     """The BLAKE3 digest of each message: a new `(n, 32)` uint8 NumPy array, or `out`.
 
     `messages` is as for `sha256_many`, and may have any mix of sizes. Device arrays in a sequence
-    are read where they lie.
+    are read where they lie, and `out` is as there too.
     """
     place, mode = await checked_out(gpu, out), _mode(_read_key(key))
     given: Items | Messages
@@ -87,16 +85,12 @@ async def blake3_many(
         given = await read_items(gpu, messages, "messages")
     else:
         given = await read_messages(gpu, messages, offsets)
-    if out is None:
-        out = np.empty((given.count, NODE_BYTES), np.uint8)
-        target: Buffer = out.reshape(-1)
-    else:
-        target = await read_digests_out(gpu, place, given.count)
-        if await _overlaps(gpu, given, target):
-            raise ValueError("out overlaps the data being hashed: give it memory of its own")
+    target, result = await read_digests_out(gpu, out, place, given.count)
+    if out is not None and await _overlaps(gpu, given, target):
+        raise ValueError("out overlaps the data being hashed: give it memory of its own")
     batches = [given] if isinstance(given, Messages) else await _batches(gpu, given)
     await hash_batches(gpu, batches, target, mode)
-    return out
+    return result
 
 
 def _read_key(key: object) -> bytes | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .._api import library
 from .._api.wiping import WipedOnError
 from ._blake3_launches import Batch, Mode, queue_batch, queue_join
 from ._inputs import Buffer, address, read_data
@@ -94,7 +95,7 @@ async def hash_batches(
 async def _digests_for(gpu: GpuContext, target: Buffer) -> DeviceArray:
     """The target itself if the kernels can write it, else room from which to `deliver` to it."""
     if isinstance(target, np.ndarray) or address(target) % 16:
-        return await gpu.empty(target.size, np.uint8)
+        return await library.empty(gpu, target.size)
     return target
 
 
@@ -126,7 +127,7 @@ async def _queue_subtree(
     size, most = limits.size, max(limits.room // (4 * NODE_BYTES), 4)
     while data.size > size * most:
         size *= most
-    nodes = await gpu.empty(-(-data.size // size) * NODE_BYTES, np.uint8)
+    nodes = await library.empty(gpu, -(-data.size // size) * NODE_BYTES)
 
     def node_of(span: slice) -> DeviceArray:
         return nodes[span.start // size * NODE_BYTES :][:NODE_BYTES]

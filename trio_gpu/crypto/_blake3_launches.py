@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from .._api import library
 from .._api.by_address import launch_reading
 from .._api.library import Call, launch_together
 from .._api.wiping import WipedOnError
@@ -86,10 +87,10 @@ async def queue_batch(gpu: GpuContext, batch: Batch, digests: DeviceArray, mode:
         if longest * batch.count == total:
             starts = offsets = digests[:0].view(np.int64)
         else:
-            starts = offsets = await gpu.to_device(batch.offsets)
+            starts = offsets = await library.upload(gpu, batch.offsets)
     tilings, extents = _tilings(batch.count, longest, total, _CHUNK_BITS), (offsets, longest)
     lowest = _room(tilings, 0)
-    scratch = await gpu.empty(lowest + _room(tilings, 1), np.uint8) if lowest else digests[:0]
+    scratch = await library.empty(gpu, lowest + _room(tilings, 1)) if lowest else digests[:0]
     nodes, spare = scratch[:lowest], scratch[lowest:]
     args = data, starts, mode.first_chunk, extents, tilings[0].argument, mode.key, mode.flags
     chunks = launch_over(tilings[0].numbers, hash_chunks, *args, nodes, digests)
@@ -105,5 +106,5 @@ async def queue_join(gpu: GpuContext, nodes: DeviceArray, value: DeviceArray, mo
     count = nodes.size // NODE_BYTES
     # To the kernel this is a message with a tile for each byte.
     tilings, extents = _tilings(1, count, count, 0), (nodes[:0].view(np.int64), count)
-    spare = await gpu.empty(_room(tilings, 1), np.uint8)
+    spare = await library.empty(gpu, _room(tilings, 1))
     await launch_together(gpu, *_climb(tilings, extents, mode, nodes, spare, value))

@@ -51,7 +51,8 @@ class Cobblestone:
         """The sealed message, which for n bytes of `data` has `n + 72 + 16 * (n // 16384)`.
 
         Returns `bytes` for host data, a `uint8` `DeviceArray` for device data, or `out`, which may
-        start where `data` starts.
+        start where `data` starts. If `out` is longer than the result, the call returns a flat
+        `uint8` view of just the result.
         """
         data = await converted(gpu, data, "data")
         size = size_of(gpu, data, "data")

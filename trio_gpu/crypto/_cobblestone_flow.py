@@ -189,11 +189,11 @@ class _Batch:
     async def allocate(cls, gpu: GpuContext, job: Job, piece: range) -> _Batch:
         count, span = len(piece), plain_span(piece, job.size)
         launches = await Launches.allocate(gpu, job.keys.key, count)
-        offsets = await gpu.empty(count + 1, np.int64)
+        offsets = await library.empty(gpu, count + 1, np.int64)
         extents = Extents(offsets, 0, span.stop - span.start, CHUNK_BYTES)
         # The nonces are derived from the key, so they are wiped too. That takes whole blocks.
         blocks = -(-count * NONCE_BYTES // 16)
-        room = await gpu.empty(16 * blocks, np.uint8)
+        room = await library.empty(gpu, 16 * blocks)
         nonces = Messages(room[: count * NONCE_BYTES], count, NONCE_BYTES)
         args = job.keys.base_nonce, piece.start, extents.total, room, extents.offsets
         opening = [
@@ -221,7 +221,7 @@ class _Batch:
 
 async def _input(gpu: GpuContext, job: Job, span: slice, *, aside: bool) -> DeviceArray:
     source = job.source[span]
-    return await gpu.to_device(source) if aside or isinstance(source, np.ndarray) else source
+    return await library.upload(gpu, source) if aside or isinstance(source, np.ndarray) else source
 
 
 def _read_verdict(report: HostBytes) -> int:
@@ -251,8 +251,8 @@ async def _check_piece(job: Job, gpu: GpuContext, piece: range) -> int:
     """Returns how many of its chunks come before the first that is forged."""
     sealed = await _input(gpu, job, sealed_span(piece, job.size), aside=False)
     batch = await _Batch.allocate(gpu, job, piece)
-    forged = await gpu.empty(len(piece), np.uint8)
-    verdict = await gpu.empty(_VERDICT_BYTES, np.uint8)
+    forged = await library.empty(gpu, len(piece))
+    verdict = await library.empty(gpu, _VERDICT_BYTES)
     await batch.queue(gpu, batch.check(sealed, forged, verdict))
     return _read_verdict(await gpu.to_host(verdict))
 
@@ -264,14 +264,14 @@ async def _decrypt_piece(job: Job, gpu: GpuContext, piece: range) -> int:
     target = job.target[start - wanted.start : stop - wanted.start]
     sealed = await _input(gpu, job, sealed_span(piece, job.size), aside=job.in_place)
     batch = await _Batch.allocate(gpu, job, piece)
-    forged = await gpu.empty(len(piece), np.uint8)
+    forged = await library.empty(gpu, len(piece))
 
     # A plaintext that cannot go straight to the target follows the verdict, a block further on.
     if not isinstance(target, np.ndarray) and job.wants_all_of(piece):
-        report, plain = await gpu.empty(_VERDICT_BYTES, np.uint8), target
+        report, plain = await library.empty(gpu, _VERDICT_BYTES), target
         part = plain
     else:
-        report = await gpu.empty(16 + batch.extents.total, np.uint8)
+        report = await library.empty(gpu, 16 + batch.extents.total)
         plain = report[16:]
         part = plain[start - span.start : stop - span.start]
     verdict = report[:_VERDICT_BYTES]

@@ -26,7 +26,8 @@ async def aes_ctr(
     big-endian number. No counter value may ever be used twice with one key.
 
     Returns `bytes` for host data, a `uint8` `DeviceArray` for device data, or `out`, which may
-    start where `data` starts.
+    start where `data` starts. If `out` is longer than the result, the call returns a flat `uint8`
+    view of just the result.
     """
     checked = Key(key)
     block, counter_size = short_bytes(counter, "counter", 16)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -59,10 +59,15 @@ def rows_launch(
     return launch_over(digests.nbytes // DIGEST_BYTES, hash_rows, *args)
 
 
-async def read_digests_out(gpu: GpuContext, out: object, count: int) -> Buffer:
-    """Where `count` digests go in `out`, which comes from `checked_out`."""
-    check_rows(gpu, out, DIGEST_BYTES, "a digest")
-    return await read_out(gpu, out, count * DIGEST_BYTES)
+async def read_digests_out(
+    gpu: GpuContext, out: object, place: object, count: int
+) -> tuple[Buffer, Any]:
+    """As `read_out`, for so many digests. If there is no `out`, they get a new array."""
+    if out is None:
+        digests = np.empty((count, DIGEST_BYTES), np.uint8)
+        return digests.reshape(-1), digests
+    check_rows(gpu, place, DIGEST_BYTES, "a digest")
+    return await read_out(gpu, out, place, count * DIGEST_BYTES)
 
 
 def piece_limits(gpu: GpuContext, batch: Messages) -> tuple[int, int]:
@@ -87,7 +92,7 @@ async def _queue(
     if batch.offsets is None:
         launches = [rows_launch(data, batch.longest, digests, scheme, padded)]
     else:
-        offsets, taken = await gpu.to_device(batch.offsets), await gpu.zeros(1, np.uint32)
+        offsets, taken = await library.upload(gpu, batch.offsets), await gpu.zeros(1, np.uint32)
         threads = min(batch.count, library.multiprocessors(gpu) * RAGGED_BLOCKS * THREADS)
         args = data, offsets, taken, digests, scheme.state, scheme.absorbed
         launches = [launch_over(threads, hash_ragged, *args)]
@@ -105,7 +110,7 @@ async def hash_one(gpu: GpuContext, data: Buffer, scheme: Scheme) -> HostBytes:
 
 
 async def _hash_in_slices(gpu: GpuContext, data: Buffer, scheme: Scheme, size: int) -> HostBytes:
-    digest = await gpu.empty(DIGEST_BYTES, np.uint8)
+    digest = await library.empty(gpu, DIGEST_BYTES)
     if data.nbytes <= size:
         await _queue(gpu, Messages(data, 1, data.nbytes), digest, scheme)
         return await gpu.to_host(digest)
@@ -141,10 +146,10 @@ async def hash_batch(gpu: GpuContext, batch: Messages, target: Buffer, scheme: S
         place = target[span.start * DIGEST_BYTES : span.stop * DIGEST_BYTES]
         if piece.data.nbytes > max_bytes:
             # A single message, too long to upload at once.
-            digests = await gpu.to_device(await hash_one(gpu, piece.data, scheme))
+            digests = await library.upload(gpu, await hash_one(gpu, piece.data, scheme))
         else:
             if isinstance(place, np.ndarray) or address(place) % 16:
-                digests = await gpu.empty(place.nbytes, np.uint8)
+                digests = await library.empty(gpu, place.nbytes)
             else:
                 digests = place
             await _queue(gpu, piece, digests, scheme)

@@ -72,7 +72,8 @@ class AESGCM:
         """The ciphertext followed by its tag. `nonce` is 8 to 128 bytes, usually 12.
 
         Returns `bytes` for host data, a `uint8` `DeviceArray` for device data, or `out`, which may
-        start where `data` starts.
+        start where `data` starts. If `out` is longer than the result, the call returns a flat
+        `uint8` view of just the result.
         """
         return await self._one(gpu, nonce, data, associated_data, out, TAG_BYTES)
 
@@ -104,7 +105,8 @@ class AESGCM:
         """`encrypt` for a batch. Each argument is a sequence, an Arrow column, or rows.
 
         Returns `uint8` rows for rows and otherwise a list, on the host or the device as the
-        messages were; or `out`, with the results end to end. A repeated nonce is a `ValueError`.
+        messages were; or `out` as `encrypt` does, with the results end to end. A repeated nonce is
+        a `ValueError`.
         """
         return await self._many(gpu, nonces, messages, associated_data, out, TAG_BYTES)
 

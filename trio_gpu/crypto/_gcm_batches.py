@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._api import library
 from ._aes import Key
 from ._columns import is_column, is_text_column
 from ._gcm_flow import Job, check_size, run
@@ -73,7 +74,9 @@ async def run_batch(
         check_size(measured.longest, growth)
         cost = 16 * count
         size, cut_short = await host_work(gpu, cost, _result_size, measured.offsets, growth)
-    target = None if out is None else await read_out(gpu, place, size)
+        if out is not None:
+            await _check_row_for_each(gpu, place, measured.offsets, growth)
+    target, result = (None, None) if out is None else await read_out(gpu, out, place, size)
     nonces = await read_nonces(gpu, given_nonces, distinct=growth > 0)
     associated = await _read_associated(gpu, extra, count)
     if isinstance(measured, int):
@@ -85,7 +88,7 @@ async def run_batch(
 
     if target is None:
         on_host = isinstance(messages.data, np.ndarray)
-        target = np.empty(size, np.uint8) if on_host else await gpu.empty(size, np.uint8)
+        target = np.empty(size, np.uint8) if on_host else await library.empty(gpu, size)
     elif any(overlap(each.data, target) for each in (messages, nonces, associated)):
         raise ValueError("out overlaps the batch that is being read: give it memory of its own")
     if cut_short.size:
@@ -100,7 +103,7 @@ async def run_batch(
             return None, tuple(np.flatnonzero(forged).tolist())
 
     if out is not None:
-        return out, ()
+        return result, ()
     if isinstance(measured, int):
         return target.reshape((count, width)), ()
     cost = count * OBJECT_COST + (size if isinstance(target, np.ndarray) else 0)
@@ -125,6 +128,20 @@ def _result_size(offsets: Offsets, growth: int) -> tuple[int, NDArray[np.intp]]:
     """Also which messages are too short to hold a tag. Those have no result."""
     sizes = np.diff(offsets) + growth
     return int(np.maximum(sizes, 0).sum()), np.flatnonzero(sizes < 0)
+
+
+async def _check_row_for_each(gpu: GpuContext, out: object, offsets: Offsets, growth: int) -> None:
+    """An `out` with a row for each message suggests that each result will be in its row."""
+    shape, _ = layout(gpu, out, "out")
+    if len(shape) == 2 and 1 < shape[0] == offsets.size - 1:
+        for width in await host_work(gpu, offsets.nbytes, _shortest_and_longest, offsets):
+            if width + growth >= 0:  # a message that is cut short is an `InvalidTag`
+                check_rows(gpu, out, width + growth, "a result")
+
+
+def _shortest_and_longest(offsets: Offsets) -> tuple[int, int]:
+    sizes = np.diff(offsets)
+    return int(sizes.min()), int(sizes.max())
 
 
 def _with_bare_tags(messages: Messages) -> list[Buffer | bytes]:

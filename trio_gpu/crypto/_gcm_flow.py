@@ -14,6 +14,7 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
+from .._api import library
 from .._api.library import Call, launch_together
 from ._aes import Key
 from ._gcm_launches import Extents, Launches
@@ -170,7 +171,7 @@ async def _decrypt(
 ) -> None:
     # A small result comes down in the same array as its verdicts, in one wait.
     in_report = isinstance(target, np.ndarray) and target.size <= INLINE_BYTES
-    report = await gpu.empty(forged.size + (target.size if in_report else 0), np.uint8)
+    report = await library.empty(gpu, forged.size + (target.size if in_report else 0))
     verdicts = report[report.size - forged.size :]
     plain = report[: target.size] if in_report else await output_for(gpu, target)
     await launch_together(
@@ -239,7 +240,7 @@ async def _encrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
 
     async with _long_message(gpu, job, length, size) as launches:
         await _each_span(gpu, length, size, encrypt)
-        tag = await gpu.empty(TAG_BYTES, np.uint8)
+        tag = await library.empty(gpu, TAG_BYTES)
         await launch_together(gpu, launches.write_tags(tag, launches.each(0)))
     await deliver(gpu, tag, job.target[length:])
 
@@ -256,7 +257,7 @@ async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
     marks = np.empty((length // size + 1, TAG_BYTES), np.uint8)
     marking_key = Key(os.urandom(16))
     # A copy, so that both passes see the same nonce.
-    job = replace(job, nonces=replace(job.nonces, data=await gpu.to_device(job.nonces.data)))
+    job = replace(job, nonces=replace(job.nonces, data=await library.upload(gpu, job.nonces.data)))
 
     async def start_mark(gpu: GpuContext, piece: DeviceArray) -> tuple[Launches, list[Call]]:
         marker = await Launches.allocate(gpu, marking_key, 1)
@@ -266,7 +267,7 @@ async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
     async def check(gpu: GpuContext, span: slice) -> None:
         piece = await on_device(gpu, job.messages.data[span])
         marker, marking = await start_mark(gpu, piece)
-        mark = await gpu.empty(TAG_BYTES, np.uint8)
+        mark = await library.empty(gpu, TAG_BYTES)
         await launch_together(
             gpu,
             *marking,
@@ -280,8 +281,8 @@ async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
         piece, target = await on_device(gpu, job.messages.data[span]), job.target[span]
         output = await output_for(gpu, target)
         marker, marking = await start_mark(gpu, piece)
-        mark = await gpu.to_device(marks[span.start // size])
-        changed, extents = await gpu.empty(1, np.uint8), launches.each(piece.size)
+        mark = await library.upload(gpu, marks[span.start // size])
+        changed, extents = await library.empty(gpu, 1), launches.each(piece.size)
         await launch_together(
             gpu,
             *marking,
@@ -295,7 +296,7 @@ async def _decrypt_long(gpu: GpuContext, job: Job, size: int) -> None:
             forged[0] = True
 
     tag = await on_device(gpu, job.messages.data[length:])
-    verdict = await gpu.empty(1, np.uint8)
+    verdict = await library.empty(gpu, 1)
     async with _long_message(gpu, job, length, size) as launches:
         await _each_span(gpu, length, size, check)
         await launch_together(gpu, launches.compare_tags(tag, launches.each(0), verdict))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .._api import library
 from .._api.library import Call
 from ._aes import Key, table_call
 from ._kernels import gcm
@@ -47,7 +48,7 @@ class Launches:
 
     @classmethod
     async def allocate(cls, gpu: GpuContext, key: Key, count: int) -> Launches:
-        return cls(gpu, key, count, await gpu.empty(gcm.secrets_size(count), np.uint8))
+        return cls(gpu, key, count, await library.empty(gpu, gcm.secrets_size(count)))
 
     def each(self, width: int) -> Extents:
         """The extents of strings that all have one size."""
@@ -60,7 +61,9 @@ class Launches:
         offsets = strings.offsets
         if less:
             offsets = offsets - np.arange(0, less * offsets.size, less)
-        return Extents(await self._gpu.to_device(offsets), 0, int(offsets[-1]), strings.longest)
+        return Extents(
+            await library.upload(self._gpu, offsets), 0, int(offsets[-1]), strings.longest
+        )
 
     async def begin(self, nonces: Messages, associated: Extents, extents: Extents) -> Call:
         """Unlike the others, this first uploads something: the nonces."""
@@ -75,6 +78,7 @@ class Launches:
             (await self.extents(nonces)).argument,
             associated.argument,
             extents.argument,
+            most_per_block=gcm.MULTIPLYING_WARPS,
         )
 
     def gctr(
@@ -120,7 +124,7 @@ class Launches:
             extents.argument,
             gap,
             following.argument,
-            most_per_block=gcm.GHASH_WARPS,
+            most_per_block=gcm.MULTIPLYING_WARPS,
         )
 
     def write_tags(self, sealed: DeviceArray, extents: Extents) -> Call:

@@ -151,17 +151,22 @@ async def read_data(gpu: GpuContext, data: object, name: str = "data") -> Buffer
     return await host_work(gpu, 0 if array.flags.c_contiguous else array.nbytes, flatten, array)
 
 
-async def read_out(gpu: GpuContext, out: object, nbytes: int) -> Buffer:
-    """A view of the first `nbytes` of `out`, which comes from `checked_out`."""
-    size = size_of(gpu, out, "out")
+async def read_out(gpu: GpuContext, out: object, place: object, nbytes: int) -> tuple[Buffer, Any]:
+    """A view of the first `nbytes` of `out`, and what the call returns once it has filled that.
+
+    `place` comes from `checked_out`. The call returns `out` only if all of it is the result.
+    """
+    size = size_of(gpu, place, "out")
     if size < nbytes:
         raise ValueError(f"out holds {size} bytes, but the result needs {nbytes}")
-    if library.is_on_device(gpu, out):
-        return (await library.device_bytes(gpu, out, writable=True))[:nbytes]
-    array = host_view(out, "out")
-    if not array.flags.c_contiguous:
+    target: Buffer
+    if library.is_on_device(gpu, place):
+        target = (await library.device_bytes(gpu, place, writable=True))[:nbytes]
+    elif (array := host_view(place, "out")).flags.c_contiguous:
+        target = flatten(array)[:nbytes]
+    else:
         raise ValueError("out is strided: pass a C-contiguous array")
-    return flatten(array)[:nbytes]
+    return target, out if size == nbytes else target
 
 
 def address(buffer: Buffer) -> int:

@@ -62,7 +62,7 @@ async def _subtree_roots(gpu: GpuContext, level: Messages, *, are_leaves: bool) 
         nodes = await on_device(gpu, piece.data)
         launches = []
         if are_leaves:
-            data, nodes = nodes, await gpu.empty(piece.count * DIGEST_BYTES, np.uint8)
+            data, nodes = nodes, await library.empty(gpu, piece.count * DIGEST_BYTES)
             launches.append(rows_launch(data, piece.longest, nodes, _LEAF))
         await deliver(gpu, await _queue_levels(gpu, nodes, launches), root)
 
@@ -76,7 +76,7 @@ async def _queue_levels(
 ) -> DeviceArray:
     """Queue `launches`, then every level above `nodes`, which it overwrites. Returns the root."""
     count = nodes.nbytes // DIGEST_BYTES
-    spare = await gpu.empty((count + 1) // 2 * DIGEST_BYTES, np.uint8)
+    spare = await library.empty(gpu, (count + 1) // 2 * DIGEST_BYTES)
     while count > 1:
         count = (count + 1) // 2
         parents = spare[: count * DIGEST_BYTES]

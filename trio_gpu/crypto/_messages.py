@@ -13,7 +13,6 @@ from ._columns import is_column, read_column
 from ._inputs import Buffer, check_context, converted, is_sequence, layout, read_data
 from ._offsets import Offsets, read_offsets, spans_within
 from ._sequences import Items, join, read_items
-from ._warnings import warn
 
 if TYPE_CHECKING:
     from .. import GpuContext
@@ -108,11 +107,18 @@ async def joined(gpu: GpuContext, items: Items) -> Messages:
 async def _read_ragged(gpu: GpuContext, buffer: object, offsets: object, name: str) -> Messages:
     shape, itemsize = layout(gpu, buffer, name)
     if itemsize > 1:
-        warn(
-            f"offsets count bytes, but each item of {name} has {itemsize}. If yours count items, "
-            f"pass `np.asarray(offsets, np.int64) * {itemsize}`. Once they count bytes, pass "
-            f"{name} viewed as uint8, which ends this warning"
-        )
-    own, start, longest = await read_offsets(gpu, offsets, math.prod(shape) * itemsize)
+        raise _ambiguous(name, "item", itemsize)
+    own, start, longest = await read_offsets(gpu, offsets, math.prod(shape))
+    stop, row_bytes = start + int(own[-1]), math.prod(shape[1:])
+    if row_bytes > 1 and 0 < stop <= shape[0]:
+        raise _ambiguous(name, "row", row_bytes)
     data = await read_data(gpu, buffer, name)
-    return Messages(data[start : start + int(own[-1])], own.size - 1, longest, own)
+    return Messages(data[start:stop], own.size - 1, longest, own)
+
+
+def _ambiguous(name: str, unit: str, width: int) -> TypeError:
+    return TypeError(
+        f"each {unit} of {name} has {width} bytes, so offsets could count either bytes or {unit}s. "
+        f"Pass {name} as a flat uint8 array, with offsets in bytes: if yours count {unit}s, that "
+        f"is `np.asarray(offsets, np.int64) * {width}`"
+    )

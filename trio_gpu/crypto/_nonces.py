@@ -49,7 +49,7 @@ async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Mess
             check_length(int(lengths[index]), f"nonces[{index}]")
     if distinct and _is_for_the_device(gpu, nonces):
         # A copy, so that the nonces that are checked are those that are used.
-        on_device = await gpu.to_device(nonces.data)
+        on_device = await library.upload(gpu, nonces.data)
         nonces = replace(nonces, data=on_device)
         distinct = await _has_repeats(gpu, on_device, nonces.longest)  # the host will name them
     if distinct:

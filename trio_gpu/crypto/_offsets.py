@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from .._api import library
 from ._inputs import INLINE_BYTES, converted, host_view, host_work, is_sequence
-from ._warnings import warn
 
 if TYPE_CHECKING:
     from .. import GpuContext
@@ -28,11 +27,17 @@ _INTEGERS = "offsets must be an array or a sequence of integers"
 async def read_offsets(gpu: GpuContext, offsets: Any, size: int) -> tuple[Offsets, int, int]:
     """Offsets into `size` bytes, rebased to 0, with the base and the longest step."""
     given = await _as_integers(gpu, offsets)
+    if given.dtype == np.uint8 and await host_work(gpu, given.size, _could_be_wider, given, size):
+        raise TypeError(
+            "offsets is uint8, and could as well be the raw bytes of fewer, wider offsets. If it "
+            "is, pass `offsets.view(dtype)` with their own dtype. If each byte is an offset, "
+            "convert them to int64"
+        )
     # The kernels trust these, so they get a copy that the caller cannot change. A large one is
     # pinned, which spares it both page faults and staging.
     nbytes = given.size * 8
     if nbytes > INLINE_BYTES:
-        own = await gpu.pinned_empty(given.size, np.int64)
+        own = await library.pinned_empty(gpu, given.size, np.int64)
     else:
         own = np.empty(given.size, np.int64)
     return own, *await host_work(gpu, nbytes, _copy_offsets, given, own, size)
@@ -54,13 +59,6 @@ async def _as_integers(gpu: GpuContext, offsets: Any) -> NDArray[Any]:
         raise TypeError(f"{_INTEGERS}, not a str")
     if library.is_on_device(gpu, offsets):
         given = await gpu.to_host(offsets)
-        # `to_device` makes uint8 of a raw buffer. Wider offsets that are read so seem to fall,
-        # and are refused, unless they are all 0.
-        if given.dtype == np.uint8 and given.size >= 4 and not given.size % 4 and not given.any():
-            warn(
-                "offsets is uint8, so each of its bytes is taken for one offset. If it was "
-                "uploaded from a raw buffer, pass `offsets.view(dtype)` with the offsets' own dtype"
-            )
     elif is_sequence(offsets):
         given = await host_work(gpu, len(offsets) * 64, np.array, offsets)
         if given.dtype.hasobject:
@@ -80,6 +78,15 @@ async def _as_integers(gpu: GpuContext, offsets: Any) -> NDArray[Any]:
     if given.dtype.kind not in "iu":
         raise TypeError(_INTEGERS)
     return given
+
+
+def _could_be_wider(given: NDArray[np.uint8], size: int) -> bool:
+    """`to_device` makes uint8 of a raw buffer. Wider offsets that are read so mostly seem to fall,
+    and are refused for that. These are the others: zeros, and such as 0 and 2**24.
+    """
+    if given.size > 1 and not given.any():
+        return True
+    return not given.size % 4 and int.from_bytes(given[-4:].tobytes(), "little") <= size
 
 
 def _holds_integers(view: memoryview) -> bool:

@@ -50,12 +50,12 @@ def spans(total: int, size: int) -> Iterator[slice]:
 
 async def on_device(gpu: GpuContext, buffer: Buffer) -> DeviceArray:
     """The buffer itself if it is on the device, else an upload of it."""
-    return await gpu.to_device(buffer) if isinstance(buffer, np.ndarray) else buffer
+    return await library.upload(gpu, buffer) if isinstance(buffer, np.ndarray) else buffer
 
 
 async def output_for(gpu: GpuContext, target: Buffer) -> DeviceArray:
     """The target itself if it is on the device, else room there from which to `deliver` to it."""
-    return await gpu.empty(target.size, np.uint8) if isinstance(target, np.ndarray) else target
+    return await library.empty(gpu, target.size) if isinstance(target, np.ndarray) else target
 
 
 async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:

@@ -126,7 +126,7 @@ async def join(gpu: GpuContext, items: Items) -> Buffer:
     if not items.on_device:
         cost = max(count * OBJECT_COST, total)
         return await host_work(gpu, cost, _join_on_host, items.parts, items.offsets)
-    data = await gpu.empty(total, np.uint8)
+    data = await library.empty(gpu, total)
     for start in range(0, count, ARRAYS_AT_ONCE):
         stop = min(start + ARRAYS_AT_ONCE, count)
         if (target := data[items.offsets[start] : items.offsets[stop]]).size:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
+import warnings
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _shared
-from ._digests import PLAIN, Scheme, as_state, hash_batch, hash_one
+from ._digests import PLAIN, Scheme, as_state, hash_batch, hash_one, read_digests_out
 from ._inputs import (
     check_context,
     checked_out,
@@ -19,20 +21,15 @@ from ._inputs import (
     flatten,
     host_view,
     host_work,
-    layout,
     overlap,
     read_data,
-    read_out,
     refuse_text,
 )
-from ._kernels.sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, state_after
+from ._kernels.sha256_rounds import BLOCK_BYTES, state_after
 from ._messages import Messages, read_chunks, read_messages
-from ._warnings import warn
 
 if TYPE_CHECKING:
     from .. import GpuContext
-
-Out = TypeVar("Out")
 
 #: Above this, one message takes long enough that the caller should hear of the alternatives.
 WARNING_BYTES = 16 << 20
@@ -52,11 +49,7 @@ async def sha256(gpu: GpuContext, data: object) -> bytes:
     if answer := await _shared.sha256(gpu, message):
         return answer[0]
     message = await read_data(gpu, message)
-    if message.nbytes > WARNING_BYTES:
-        warn(
-            f"sha256 of one message is serial, and a GPU is slow at it ({message.nbytes} bytes "
-            f"here): {_ALTERNATIVES}"
-        )
+    warn_if_long(Messages(message, 1, message.nbytes), _ALTERNATIVES)
     return (await hash_one(gpu, message, PLAIN)).tobytes()
 
 
@@ -66,15 +59,16 @@ async def sha256_many(
 ) -> NDArray[np.uint8]: ...
 @overload
 async def sha256_many(
-    gpu: GpuContext, messages: object, *, offsets: object = None, out: Out
-) -> Out: ...
+    gpu: GpuContext, messages: object, *, offsets: object = None, out: object
+) -> Any: ...
 async def sha256_many(
     gpu: GpuContext, messages: object, *, offsets: object = None, out: object = None
 ) -> Any:
     """The SHA-256 digest of each message: a new `(n, 32)` uint8 NumPy array, or `out`.
 
     `messages` is a sequence, a 2-D array with a message per row, or one flat buffer in which
-    message `i` is the bytes from `offsets[i]` to `offsets[i + 1]`.
+    message `i` is the bytes from `offsets[i]` to `offsets[i + 1]`. If `out` is longer than the
+    digests, the call returns a flat `uint8` view of just those.
     """
     return await _hash_into(gpu, partial(read_messages, gpu, messages, offsets), out, PLAIN)
 
@@ -84,7 +78,7 @@ async def sha256_chunks(
     gpu: GpuContext, data: object, chunk_size: int, *, out: None = None
 ) -> NDArray[np.uint8]: ...
 @overload
-async def sha256_chunks(gpu: GpuContext, data: object, chunk_size: int, *, out: Out) -> Out: ...
+async def sha256_chunks(gpu: GpuContext, data: object, chunk_size: int, *, out: object) -> Any: ...
 async def sha256_chunks(
     gpu: GpuContext, data: object, chunk_size: int, *, out: object = None
 ) -> Any:
@@ -98,8 +92,8 @@ async def hmac_sha256_many(
 ) -> NDArray[np.uint8]: ...
 @overload
 async def hmac_sha256_many(
-    gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: Out
-) -> Out: ...
+    gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object
+) -> Any: ...
 async def hmac_sha256_many(
     gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object = None
 ) -> Any:
@@ -124,11 +118,18 @@ def _hmac_scheme(secret: NDArray[Any]) -> Scheme:
 
 
 def warn_if_long(batch: Messages, advice: str) -> None:
-    if batch.longest > WARNING_BYTES:
-        warn(
-            "each message or chunk is serial work for one thread, and a GPU is slow at it (the "
-            f"longest has {batch.longest} bytes here): {advice}"
-        )
+    """The result will be right, but slow. The warning points at the line that made the call."""
+    if batch.longest <= WARNING_BYTES:
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        "sha256 of one message is serial work for one thread, and a GPU is slow at it (the "
+        f"longest has {batch.longest} bytes here): {advice}",
+        RuntimeWarning,
+        stacklevel=level,
+    )
 
 
 async def _hash_into(
@@ -137,16 +138,11 @@ async def _hash_into(
     # Reading the messages may queue copies, so an `out` of the wrong kind is refused before that.
     place = await checked_out(gpu, out)
     batch = await read()
-    if out is None:
-        out = place = np.empty((batch.count, DIGEST_BYTES), np.uint8)
-    shape, itemsize = layout(gpu, place, "out")
-    if len(shape) == 2 and shape[1] * itemsize != DIGEST_BYTES:
-        raise ValueError(f"out has rows of {shape[1] * itemsize} bytes, but a digest has 32")
-    target = await read_out(gpu, place, batch.count * DIGEST_BYTES)
+    target, result = await read_digests_out(gpu, out, place, batch.count)
     if overlap(batch.data, target):
         raise ValueError("out overlaps the data being hashed: give it memory of its own")
     # A fingerprint has no key, so it must not be offered in place of an HMAC.
     advice = _ALTERNATIVES if scheme is PLAIN else "use the hmac module on the host for it"
     warn_if_long(batch, advice)
     await hash_batch(gpu, batch, target, scheme)
-    return out
+    return result

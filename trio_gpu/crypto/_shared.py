@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._api import library
 from .._api.library import Answer
-from ._aes import Key
+from ._aes import Key, table_layout
 from ._inputs import Buffer
-from ._kernels import blake3_nodes, shared
-from ._kernels.aes import TABLE_BYTES
+from ._kernels import blake3_nodes, shared, tables
 from ._kernels.sha256_rounds import INITIAL_STATE
 from ._kernels.sha256_warp import SCHEDULE_BYTES
 
@@ -26,10 +25,18 @@ if TYPE_CHECKING:
 Source: TypeAlias = "Buffer | bytes"
 Target: TypeAlias = "Buffer | int"
 
-_SHA256 = library.SharedKernel(shared.shared_sha256, SCHEDULE_BYTES * library.WARPS_PER_BLOCK)
-_BLAKE3 = library.SharedKernel(shared.shared_blake3)
-_CTR = library.SharedKernel(shared.shared_aes_ctr, TABLE_BYTES)
-_GCM = library.SharedKernel(shared.shared_aes_gcm, TABLE_BYTES)
+_SHA256 = library.SharedKernel(
+    shared.shared_sha256, shared.SHA256_WARPS, SCHEDULE_BYTES * shared.SHA256_WARPS
+)
+_BLAKE3 = library.SharedKernel(shared.shared_blake3, shared.WARPS)
+#: For each layout of their tables.
+_CTR, _GCM = (
+    {
+        layout: library.SharedKernel(kernel, shared.WARPS, layout.shared_bytes, (layout.argument,))
+        for layout in (tables.FULL, tables.COMPACT)
+    }
+    for kernel in (shared.shared_aes_ctr, shared.shared_aes_gcm)
+)
 
 #: A key, four words of options, and a counter.
 _parameters = struct.Struct("<32s4I16s").pack
@@ -56,7 +63,7 @@ def aes_ctr(
     gpu: GpuContext, key: Key, counter: bytes, source: Source, target: Target
 ) -> Awaitable[Answer | None]:
     parameters = _parameters(key.secret, key.rounds, 0, 0, 0, counter)
-    return library.share(gpu, _CTR, parameters, source, len(source), target)
+    return library.share(gpu, _CTR[table_layout(gpu)], parameters, source, len(source), target)
 
 
 async def aes_gcm(
@@ -72,6 +79,5 @@ async def aes_gcm(
     size = target if isinstance(target, int) else len(target)
     decrypts = size < len(source)
     parameters = _parameters(key.secret, key.rounds, decrypts, *sizes, b"")
-    return await library.share(
-        gpu, _GCM, parameters, source, size if decrypts else len(source), target, extra
-    )
+    kernel, size = _GCM[table_layout(gpu)], size if decrypts else len(source)
+    return await library.share(gpu, kernel, parameters, source, size, target, extra)

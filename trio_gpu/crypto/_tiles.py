@@ -71,5 +71,5 @@ async def upload_table(
 ) -> tuple[DeviceArray, DeviceArray]:
     """Where the arrays start, counted from `origin`, and their offsets. One copy takes both up."""
     starts = addresses(arrays) - library.address(origin)
-    table = await gpu.to_device(np.concatenate([starts, offsets]))
+    table = await library.upload(gpu, np.concatenate([starts, offsets]))
     return table[: len(arrays)], table[len(arrays) :]

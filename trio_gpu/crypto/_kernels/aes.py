@@ -8,7 +8,8 @@ them too, and their sum is rotated by half a word.
 
 *A copy per bank.* Entry v takes 256 bytes: 32 copies for row 0, then 32 for row 1. Each lane reads
 only its own copies, which all lie in one bank, so no lookup conflicts whatever the secret index
-is. And since the index is the address's second byte, one `prmt` builds the address.
+is. And since the index is the address's second byte, one `prmt` builds the address. The
+compact layout of `tables.py` has only the copies for row 0, and rotates them for row 1.
 
 *One kernel for all key sizes.* `keys` is always 15 round keys, as `round_keys` lays them out.
 """
@@ -23,8 +24,8 @@ import numpy as np
 from numba import cuda
 
 from .intrinsics import Table, Word, device_function, store_block, unrolled
+from .tables import entry_bits, is_compact, offset_of
 
-TABLE_BYTES = 256 * 256
 LAST = 14  # where the last round's key is, whatever the number of rounds
 
 RoundKeys = tuple[np.uint32, ...]
@@ -86,10 +87,11 @@ def round_keys(key: bytes) -> tuple[RoundKeys, int]:
 
 @device_function
 def fill_tables(tables: Any) -> None:
-    """Fill `TABLE_BYTES` of shared memory. Every thread of the block must call it."""
-    entries = cuda.const.array_like(ROW_0)
-    for offset in range(16 * cuda.threadIdx.x, TABLE_BYTES, 16 * cuda.blockDim.x):
-        store_block(tables, offset, _four_copies(entries[offset >> 8], offset >> 7 & 1))
+    """Every thread of the block must call it."""
+    entries, bits = cuda.const.array_like(ROW_0), np.int64(entry_bits(tables))
+    for offset in range(16 * cuda.threadIdx.x, 256 << bits, 16 * cuda.blockDim.x):
+        row = (offset & (1 << bits) - 1) >> 7
+        store_block(tables, offset, _four_copies(entries[offset >> bits], row))
     cuda.syncthreads()
 
 
@@ -100,7 +102,10 @@ def _four_copies(entry: Word, row: Word) -> list[Word]:
 
 def _look_up(tables: Table, lane: Word, column: Word, row: int) -> Word:
     """The entry for one byte of a column. For rows 2 and 3 it lacks the half rotation."""
-    return tables.word(column.permute(lane << 2, 0x5504 | row << 4), 128 * (row % 2))
+    offset = offset_of(tables, column, row, lane << 2)
+    if is_compact(tables) and row % 2:
+        return tables.word(offset).rotate_right(24)
+    return tables.word(offset, 128 * (row % 2))
 
 
 def _column(tables: Table, lane: Word, rows: Sequence[Word | None], key: Word) -> Word:

@@ -37,6 +37,8 @@ from .intrinsics import (
 ROW_BYTES = 32 * 16
 GROUP_BYTES = 256 * 16
 KEEP_ALL = 0xFFFFFFFF
+#: The most groups in a warp's share, so that the size of a run fits one register.
+MOST_GROUPS = 1 << 19
 
 
 @device_function
@@ -85,47 +87,56 @@ def xor_run(
     keys: Any,
     rounds: int,
     counter: Any,
+    steps: int,
     last_word_only: bool,
     source: Any,
     source_at: int,
     target: Any,
     target_at: int,
-    begin: int,
-    end: int,
+    size: int,
     keep: int,
 ) -> None:
-    """XOR bytes `begin` to `end` of a message with its key stream. A whole warp calls it.
+    """XOR a run of `size` bytes with its key stream. A whole warp calls it.
 
-    The message starts at `source_at` and `target_at`, with `counter`. `begin` is a multiple of
-    `GROUP_BYTES`. `keep` masks each word of the result.
+    The run starts at `source_at` and `target_at`, with `counter` plus `steps`, which is a multiple
+    of 256. `keep` masks each word of the result.
+
+    A block of 32 warps has 64 registers for each thread, and this takes nearly all. What did not
+    fit would go to local memory, which is never wiped. So values are advanced in place, and are
+    single words wherever they can be. `tests/crypto/test_cubins.py` checks that they still fit.
     """
     lane = cuda.threadIdx.x & 31
-    source_skip = np.uint32(address_of(source) + source_at & 15)
-    skip = np.uint32(address_of(target) + target_at & 15)
+    source_skip = computed_once(address_of(source) + source_at & 15)
+    skip = computed_once(address_of(target) + target_at & 15)
     first_byte = computed_once(counter[1] & np.uint64(255))
-    after = begin_blocks(tables, lane, keys, _counter_block(counter, begin >> 4, last_word_only))
-    data = ZERO
-    group = begin
-    while group < end:
-        following = _counter_block(counter, (group >> 4) + 256, last_word_only)
-        before, after = after, begin_blocks(tables, lane, keys, following)
+    after = begin_blocks(tables, lane, keys, _counter_block(counter, steps, last_word_only))
+    # From here on, these are the aligned blocks in which the group begins.
+    source_at, target_at = source_at - source_skip, target_at - skip
+    # What lies before the run's first block is another warp's, or not the message's at all.
+    whole_start = computed_once(16 if skip else 0)
+    data, size = ZERO, computed_once(size)
+    while size:
+        steps += 256
+        before, after = (
+            after,
+            begin_blocks(tables, lane, keys, _counter_block(counter, steps, last_word_only)),
+        )
         # The rounds keep the integer pipe nearly full, so all that can be is worked out here. Below
         # these places a lane has a block; has one that reaches into a second aligned block of the
         # source; and has a whole aligned block of the target.
-        stop = computed_once(min(end - group, GROUP_BYTES))
+        stop = computed_once(min(size, GROUP_BYTES))
         straddling_stop = computed_once(max(stop + source_skip - 16, 0) if source_skip else 0)
         whole_stop = computed_once(max(stop + skip - 15, 0))
-        # What lies before the run's first block is another warp's, or not the message's at all.
-        whole_start = computed_once(16 if skip and group == begin else 0)
+        size = computed_once(size - stop)
         at = np.uint32(16 * lane)
         # Every lane goes through every row, even past the end, so that they can shuffle.
         while at & ~(ROW_BYTES - 1) < stop:
             previous, high = data, ZERO
             # The loads come first, so that the rounds hide their latency.
             if at < stop:
-                data = load_block(source, source_at - source_skip + group + at)
+                data = load_block(source, source_at + at)
             if at < straddling_stop:
-                high = load_block(source, source_at - source_skip + group + at + 16)
+                high = load_block(source, source_at + at + 16)
             last_byte = first_byte + (at >> 4)
             begun = _pick(before, after, last_byte)
             stream = finish_block(tables, lane, keys, rounds, begun, last_byte)
@@ -134,28 +145,39 @@ def xor_run(
             )
             block = _shifted(previous, data, skip) if skip else data
             if whole_start <= at < whole_stop:
-                store_block(target, target_at - skip + group + at, block)
-            elif at < whole_start:
-                store_bytes(target, target_at + group, data, min(stop, 16 - skip))
-            elif at < stop + skip:
-                store_bytes(target, target_at - skip + group + at, block, stop + skip - at)
+                store_block(target, target_at + at, block)
+            elif at < np.uint32(stop + skip):
+                # All of this depends on `at`. Else it would be worked out before the loop, and
+                # take up registers throughout.
+                is_first = at < whole_start
+                start = computed_once(skip if is_first else at)
+                count = computed_once(min(np.uint32(stop + skip), np.uint32(at + 16)) - start)
+                part = data if is_first else block
+                store_bytes(target, target_at + start, part, count)
             at = np.uint32(at + ROW_BYTES)
-        group += GROUP_BYTES
-    rest = (end - 1) % ROW_BYTES + 1 + skip - ROW_BYTES
-    if lane == 31 and begin < end and rest > 0:
-        store_bytes(target, target_at + end - rest, straddle(data, data, 16 - skip), rest)
+        # The last lane of the last row may have bytes left for one more aligned block.
+        start = computed_once(at - 16 * 31)
+        if not size and lane == 31 and start < np.uint32(stop + skip):
+            count = computed_once(stop + skip - start)
+            part = straddle(data, data, stop - start - count & 15)
+            store_bytes(target, target_at + start, part, count)
+        source_at, target_at = source_at + GROUP_BYTES, target_at + GROUP_BYTES
+        whole_start = np.uint32(0)
 
 
 @cached("aes_ctr")
 @cuda.jit(launch_bounds=1024)
-def aes_ctr(keys: Any, rounds: int, counter: Any, source: Any, target: Any) -> None:
-    tables = cuda.shared.array(0, np.uint8)
+def aes_ctr(keys: Any, rounds: int, counter: Any, source: Any, target: Any, layout: Any) -> None:
+    tables = cuda.shared.array(0, type(layout))
     fill_tables(tables)
     # In 32 bits. A wider division is a subroutine, after which the assembler no longer keeps the
     # tables' address in a uniform register, and spends an addition on every lookup.
     groups, warps = (source.size + GROUP_BYTES - 1) // GROUP_BYTES, cuda.gridsize(1) >> 5
     share = np.int64(np.uint32(groups + warps - 1) // np.uint32(warps)) * GROUP_BYTES
     begin = (cuda.grid(1) >> 5) * share
-    end = min(begin + share, source.size)
-    if begin < end:
-        xor_run(tables, keys, rounds, counter, False, source, 0, target, 0, begin, end, KEEP_ALL)
+    size = min(share, source.size - begin)
+    if size > 0:
+        xor_run(
+            tables, keys, rounds, counter, begin >> 4, False,
+            source, begin, target, begin, size, KEEP_ALL,
+        )  # fmt: skip

@@ -32,6 +32,7 @@ from .intrinsics import (
     ZERO,
     address_of,
     byteswap,
+    computed_once,
     device_function,
     join_words,
     load_block,
@@ -53,8 +54,9 @@ FIRST_MESSAGE_TASK = 96
 GCTR_ROOM = 1
 #: On ghash's line a step is a block. Adding up a warp's lanes costs about as much as this many.
 GHASH_ROOM = 256
-#: The most warps in a block of ghash. With more, `multiply` would run out of registers.
-GHASH_WARPS = 16
+#: The most warps in a block of a kernel that calls `multiply`. With more it would run out of
+#: registers, and keep secrets in local memory.
+MULTIPLYING_WARPS = 16
 
 
 def secrets_size(count: int) -> int:
@@ -115,7 +117,7 @@ def _first_counter(hash_key: Any, nonces: Any, start: int, size: int) -> Any:
 
 
 @cached("gcm_begin")
-@cuda.jit(launch_bounds=1024)
+@cuda.jit(launch_bounds=(32 * MULTIPLYING_WARPS, 1))
 def begin(
     keys: Any,
     rounds: int,
@@ -125,28 +127,32 @@ def begin(
     nonce_extents: Any,
     associated_extents: Any,
     extents: Any,
+    layout: Any,
 ) -> None:
     """Fill `secrets`. Each sum starts with the two terms that do not depend on the data."""
-    tables = cuda.shared.array(0, np.uint8)
+    tables = cuda.shared.array(0, type(layout))
     fill_tables(tables)
     lane = cuda.threadIdx.x & 31
     hash_key = encrypt_block(tables, lane, keys, rounds, ZERO)
-    # No run of blocks is followed by more than this many, so higher powers are never read.
-    most_blocks = (_start(extents, count) + _start(associated_extents, count)) // 16 + 2
-    for task in range(cuda.grid(1), FIRST_MESSAGE_TASK + count, cuda.gridsize(1)):
-        if task < POWERS:
-            exponent = task + 2 if task < 32 else 1 << task - 32
-            if task < 32 or exponent <= most_blocks:
-                store_block(secrets, 16 * task, power(hash_key, exponent))
-        elif task >= FIRST_MESSAGE_TASK:
-            message = task - FIRST_MESSAGE_TASK
-            counter = _first_counter(
-                hash_key, nonces, _start(nonce_extents, message), _size(nonce_extents, message)
-            )
-            mask = encrypt_block(tables, lane, keys, rounds, counter)
-            lengths = lengths_block(_size(associated_extents, message), _size(extents, message))
-            store_block(secrets, _counter_at(message), counter)
-            store_block(secrets, _sum_at(message), xor_each(mask, multiply(lengths, hash_key)))
+    task = cuda.grid(1)
+    if task < POWERS:
+        # No run of blocks is followed by more than this many, so higher powers are never read.
+        most_blocks = (_start(extents, count) + _start(associated_extents, count)) // 16 + 2
+        exponent = task + 2 if task < 32 else 1 << task - 32
+        if task < 32 or exponent <= most_blocks:
+            store_block(secrets, 16 * task, power(hash_key, exponent))
+    if task < FIRST_MESSAGE_TASK:
+        task += cuda.gridsize(1)
+    message = computed_once(task - FIRST_MESSAGE_TASK)
+    while message < count:
+        counter = _first_counter(
+            hash_key, nonces, _start(nonce_extents, message), _size(nonce_extents, message)
+        )
+        store_block(secrets, _counter_at(message), counter)
+        mask = encrypt_block(tables, lane, keys, rounds, counter)
+        lengths = lengths_block(_size(associated_extents, message), _size(extents, message))
+        store_block(secrets, _sum_at(message), xor_each(mask, multiply(lengths, hash_key)))
+        message = computed_once(message + cuda.gridsize(1))
 
 
 @cached("gcm_gctr")
@@ -163,27 +169,34 @@ def gctr(
     target: Any,
     target_gap: int,
     forged: Any,
+    layout: Any,
 ) -> None:
     """Encrypt or decrypt. If `forged` is not empty, the messages that it marks become zeros."""
-    tables = cuda.shared.array(0, np.uint8)
+    tables = cuda.shared.array(0, type(layout))
     fill_tables(tables)
     share_begin, share_end, first_message = _share(extents, count, GROUP_BYTES, GCTR_ROOM)
-    for message in range(first_message, count):
-        start = _start(extents, message)
-        place = start // GROUP_BYTES + GCTR_ROOM * message
-        if place >= share_end:
-            break
-        begin = GROUP_BYTES * max(share_begin - place, 0)
-        end = min(GROUP_BYTES * (share_end - place), _size(extents, message))
-        if begin >= end:
-            continue
-        counter = counter_of(load_block(secrets, _counter_at(message)), 1 + blocks_before)
+    place = _start(extents, first_message) // GROUP_BYTES + GCTR_ROOM * first_message
+    # The cipher leaves few registers, and what does not fit there would go to local memory, with
+    # the counter. So only two words last from one message to the next: its index, and how many
+    # steps there are from its place to the end of the share.
+    message, steps = np.uint32(first_message), np.uint32(share_end - place)
+    begin = GROUP_BYTES * (share_begin - place)
+    while steps and message < count:
+        start, stop = _start(extents, message), _start(extents, message + 1)
+        size = min(GROUP_BYTES * steps, stop - start) - begin
+        length = stop // GROUP_BYTES - start // GROUP_BYTES + GCTR_ROOM
+        steps = computed_once(max(steps - length, 0))
+        first_counter = load_block(secrets, _counter_at(message))
+        counter = counter_of(first_counter, 1 + blocks_before + (begin >> 4))
         keep = 0 if forged.size and forged[message] else KEEP_ALL
-        xor_run(
-            tables, keys, rounds, counter, True,
-            source, start + message * source_gap, target, start + message * target_gap,
-            begin, end, keep,
-        )  # fmt: skip
+        source_at = start + begin + message * source_gap
+        target_at = start + begin + message * target_gap
+        if size > 0:
+            xor_run(
+                tables, keys, rounds, counter, 0, True,
+                source, source_at, target, target_at, size, keep,
+            )  # fmt: skip
+        message, begin = computed_once(message + 1), 0
 
 
 @device_function
@@ -235,13 +248,15 @@ def _add_to_sum(secrets: Any, message: int, total: Any, blocks_after: int) -> No
 
 
 @cached("gcm_ghash")
-@cuda.jit(launch_bounds=32 * GHASH_WARPS)
-def ghash(secrets: Any, count: int, data: Any, extents: Any, gap: int, following: Any) -> None:
+@cuda.jit(launch_bounds=32 * MULTIPLYING_WARPS)
+def ghash(
+    secrets: Any, count: int, data: Any, extents: Any, gap: int, following: Any, layout: Any
+) -> None:
     """Add a string to each message's sum. Each lane of a warp takes every 32nd block of a run.
 
     `following` has the extents of all that is hashed between that string and the lengths.
     """
-    table, lane = cuda.shared.array(0, np.uint8), cuda.threadIdx.x & 31
+    table, lane = cuda.shared.array(0, type(layout)), cuda.threadIdx.x & 31
     fill_table(table, load_block(secrets, H_32_AT))
     share_begin, share_end, first_message = _share(extents, count, 16, GHASH_ROOM)
     for message in range(first_message, count):
@@ -262,12 +277,12 @@ def ghash(secrets: Any, count: int, data: Any, extents: Any, gap: int, following
 
 
 @cached("gcm_ghash_short")
-@cuda.jit(launch_bounds=32 * GHASH_WARPS)
+@cuda.jit(launch_bounds=32 * MULTIPLYING_WARPS)
 def ghash_short(
-    secrets: Any, count: int, data: Any, extents: Any, gap: int, following: Any
+    secrets: Any, count: int, data: Any, extents: Any, gap: int, following: Any, layout: Any
 ) -> None:
     """As `ghash`, with a thread for each string. Adding up lanes would take longer than hashing."""
-    table = cuda.shared.array(0, np.uint8)
+    table = cuda.shared.array(0, type(layout))
     fill_table(table, load_block(secrets, SQUARES_AT))
     for message in range(cuda.grid(1), count, cuda.gridsize(1)):
         start = _start(extents, message) + message * gap

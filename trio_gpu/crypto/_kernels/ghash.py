@@ -10,6 +10,7 @@ from functools import reduce
 from operator import or_, xor
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from .intrinsics import (
@@ -26,6 +27,7 @@ from .intrinsics import (
     unrolled,
     xor_each,
 )
+from .tables import entry_bits, is_compact, offset_of
 
 
 def _add(*terms: list[Word]) -> list[Word]:
@@ -65,7 +67,16 @@ def multiply(a: list[Word], b: list[Word]) -> list[Word]:
     # As a big-endian number, a block has x^0 in its top bit, and shifting right multiplies by x.
     # The product has 255 bits, so it takes a shift left to put x^0 at the top again.
     product = _carryless(_reverse_bytes(a), _reverse_bytes(b))
-    product = [product[0] << 1, *shift_right(product, 31)[:-1]]
+    return _reduced([product[0] << 1, *shift_right(product, 31)[:-1]])
+
+
+def _times_x_64(block: list[Word]) -> list[Word]:
+    zeros = [block[0] & 0] * 2
+    return _reduced([*zeros, *_reverse_bytes(block), *zeros])
+
+
+def _reduced(product: list[Word]) -> list[Word]:
+    """The block for a number of eight words, low word first, that has x^0 in its top bit."""
     excess, result = product[:4], product[4:]
     # x^128 = 1 + x + x^2 + x^7. What these shifts will push out is excess too, so add it first.
     excess[3] ^= excess[0] << 31 ^ excess[0] << 30 ^ excess[0] << 25
@@ -138,23 +149,25 @@ def hash_in_lanes(powers: Any, first: Any, second: Any) -> Any:
 
 @device_function
 def fill_table(table: Any, factor: Any) -> None:
-    """Fill `aes.TABLE_BYTES` of shared memory for `horner`. Every thread must call it.
+    """Fill shared memory for `horner`. Every thread must call it.
 
-    At `256 * value + 16 * place` goes the factor times the block that has `value` in byte `place`
-    and zeros elsewhere. Only single bits need multiplying: the other entries are sums of those.
+    A value's entry has a block for each place: the factor times the block that has the value in
+    that byte, and zeros elsewhere. Only single bits need multiplying: the rest are sums of those.
     """
-    for n in range(cuda.threadIdx.x, 128, cuda.blockDim.x):
-        value, place = 1 << (n >> 4), n & 15
+    bits = np.int64(entry_bits(table)) - 4
+    places = 1 << bits
+    for n in range(cuda.threadIdx.x, 8 * places, cuda.blockDim.x):
+        value, place = 1 << (n >> bits), n & places - 1
         word, where = value << 8 * (place & 3), place >> 2
         bit = (word * (where == 0), word * (where == 1), word * (where == 2), word * (where == 3))
-        store_block(table, 256 * value + 16 * place, multiply(factor, bit))
+        store_block(table, 16 * (places * value + place), multiply(factor, bit))
     cuda.syncthreads()
-    for n in range(cuda.threadIdx.x, 256 * 16, cuda.blockDim.x):
-        value, place = n >> 4, n & 15
+    for n in range(cuda.threadIdx.x, 256 * places, cuda.blockDim.x):
+        value, place = n >> bits, n & places - 1
         if value == 0 or value & (value - 1):
             entry = ZERO
             while value:
-                entry = xor_each(entry, load_block(table, 256 * (value & -value) + 16 * place))
+                entry = xor_each(entry, load_block(table, 16 * (places * (value & -value) + place)))
                 value &= value - 1
             store_block(table, 16 * n, entry)
     cuda.syncthreads()
@@ -171,8 +184,10 @@ def _times_fixed(table: Table, lane: Word, block: list[Word]) -> list[Word]:
     words = [block[n].permute(block[n ^ 1], order) for n in range(4)]
     entries = []
     for n in range(16):
-        offset = words[n // 4].permute((lane & 7) << 4 ^ n % 8 << 4, 0x5504 | n % 4 << 4)
-        entries.append(table.block(offset, 16 * (n & 8)))
+        offset = offset_of(table, words[n // 4], n % 4, (lane & 7) << 4 ^ n % 8 << 4)
+        entries.append(table.block(offset, 0 if is_compact(table) else 16 * (n & 8)))
+    if is_compact(table):  # it has only eight places, and eight bytes further on is x^64 times that
+        return _add(*entries[:8], _times_x_64(_add(*entries[8:])))
     return _add(*entries)
 
 

@@ -97,9 +97,10 @@ class Word:
 class Table:
     """An array inside an `@unrolled` function."""
 
-    def __init__(self, builder: Any, data: Any) -> None:
+    def __init__(self, builder: Any, data: Any, dtype: str) -> None:
         self.builder = builder
         self.data = data
+        self.dtype = dtype
 
     def word(self, offset: Word, plus: int = 0) -> Word:
         """The aligned word at `offset + plus`. The constant becomes part of the instruction."""
@@ -150,7 +151,7 @@ def _placeholder(builder: Any, kind: Any) -> Any:
     if isinstance(kind, types.BaseTuple):
         return [_placeholder(builder, item) for item in kind]
     if isinstance(kind, types.Array):
-        return Table(builder, I8.as_pointer()(None))
+        return Table(builder, I8.as_pointer()(None), kind.dtype.name)
     return Word(builder, I32(0))
 
 
@@ -161,7 +162,7 @@ def _traced(context: Any, builder: Any, kind: Any, value: Any) -> Any:
             for n, item in enumerate(kind)
         ]
     if isinstance(kind, types.Array):
-        return Table(builder, _data(context, builder, kind, value))
+        return Table(builder, _data(context, builder, kind, value), kind.dtype.name)
     return Word(builder, context.cast(builder, value, kind, types.uint32))
 
 

@@ -1,8 +1,8 @@
 """Kernels that serve many small calls in one launch, with a warp for each.
 
-Their one argument is the address of a table, whose layout `_ops/call_table.py` gives. A call's key
-is in the first 32 bytes of its entry. The reply takes its place, so the key is gone from there as
-soon as the call has been served. Round keys and hash keys are only ever in registers.
+Their first argument is the address of a table, whose layout `_ops/call_table.py` gives. A call's
+key is in the first 32 bytes of its entry. The reply takes its place, so the key is gone from there
+as soon as the call has been served. Round keys and hash keys are only ever in registers.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ..._api.library import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES, WARPS_PER_BLOCK, cached
+from ..._api.library import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES, cached
 from .aes import encrypt_block, expand_key, fill_tables
 from .blake3_nodes import hash_in_warp
 from .ctr import KEEP_ALL, counter_of, xor_run
@@ -34,7 +34,11 @@ from .intrinsics import (
 )
 from .sha256_warp import SCHEDULE_BYTES, hash_message
 
-_THREADS = 32 * WARPS_PER_BLOCK
+#: In a block. Each warp of SHA-256 has schedules of its own, and those of four fit every card.
+WARPS, SHA256_WARPS = 8, 4
+#: A multiprocessor need hold only one block. Aiming for more, the assembler would save registers by
+#: keeping secrets in local memory.
+_ONE_BLOCK = (32 * WARPS, 1)
 #: The parameters after the key: four words of options, and then a counter.
 _OPTIONS_AT, _COUNTER_AT = 32, 48
 
@@ -87,7 +91,7 @@ def _reply(entry: Any, words: Any) -> None:
 
 
 @cached("shared-sha256")
-@cuda.jit(launch_bounds=_THREADS)
+@cuda.jit(launch_bounds=32 * SHA256_WARPS)
 def shared_sha256(table: int) -> None:
     """In place of a key it takes the initial state, and it replies with the digest."""
     schedules = cuda.shared.array(0, np.uint8)
@@ -103,7 +107,7 @@ def shared_sha256(table: int) -> None:
 
 
 @cached("shared-blake3")
-@cuda.jit(launch_bounds=_THREADS)
+@cuda.jit(launch_bounds=32 * WARPS)
 def shared_blake3(table: int) -> None:
     """Its one option is the flags, and it replies with the digest."""
     if cuda.grid(1) >> 5 >= _count(table):
@@ -120,16 +124,16 @@ def shared_blake3(table: int) -> None:
 def _tables_if_needed(tables: Any, table: int) -> bool:
     """Says whether this warp has a call. Every thread of the block must call it."""
     count = _count(table)
-    if cuda.blockIdx.x * WARPS_PER_BLOCK < count:
+    if cuda.blockIdx.x * WARPS < count:
         fill_tables(tables)
     return bool(cuda.grid(1) >> 5 < count)
 
 
 @cached("shared-aes-ctr")
-@cuda.jit(launch_bounds=_THREADS)
-def shared_aes_ctr(table: int) -> None:
+@cuda.jit(launch_bounds=_ONE_BLOCK)
+def shared_aes_ctr(table: int, layout: Any) -> None:
     """Its one option is the number of rounds."""
-    tables = cuda.shared.array(0, np.uint8)
+    tables = cuda.shared.array(0, type(layout))
     if not _tables_if_needed(tables, table):
         return
     entry = bytes_at(_entry_address(table), ENTRY_BYTES)
@@ -139,20 +143,20 @@ def shared_aes_ctr(table: int) -> None:
     keys = expand_key(tables, cuda.threadIdx.x & 31, key, rounds)
     data, output = bytes_at(source, size), bytes_at(target, size)
     _move(bytes_at(origin, size), data)
-    xor_run(tables, keys, rounds, counter, False, data, 0, output, 0, 0, size, KEEP_ALL)
+    xor_run(tables, keys, rounds, counter, 0, False, data, 0, output, 0, size, KEEP_ALL)
     _reply(entry, ZERO + ZERO)
     _move(output, bytes_at(destination, size))
 
 
 @cached("shared-aes-gcm")
-@cuda.jit(launch_bounds=_THREADS)
-def shared_aes_gcm(table: int) -> None:
+@cuda.jit(launch_bounds=_ONE_BLOCK)
+def shared_aes_gcm(table: int, layout: Any) -> None:
     """Its options are the rounds, whether to decrypt, and the sizes of the two parts of `extra`.
 
     Those are the nonce, padded to whole blocks, and the associated data. `size` is that of the
     plaintext. The reply is zeros, unless the message is forged: then the plaintext is.
     """
-    tables = cuda.shared.array(0, np.uint8)
+    tables = cuda.shared.array(0, type(layout))
     if not _tables_if_needed(tables, table):
         return
     lane, entry = cuda.threadIdx.x & 31, bytes_at(_entry_address(table), ENTRY_BYTES)
@@ -180,7 +184,7 @@ def shared_aes_gcm(table: int) -> None:
         forged = (a | b | c | d) != 0
         cuda.syncwarp()  # the plaintext may take the ciphertext's place
     counter, keep = counter_of(first_counter, 1), 0 if forged else KEEP_ALL
-    xor_run(tables, keys, rounds, counter, True, data, 0, output, 0, 0, size, keep)
+    xor_run(tables, keys, rounds, counter, 0, True, data, 0, output, 0, size, keep)
     if not decrypts:
         cuda.syncwarp()  # lanes hash what others have written
         tag = xor_each(mask, hash_in_lanes(powers, associated, output[:size]))

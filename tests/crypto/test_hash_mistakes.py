@@ -12,23 +12,36 @@ from trio_gpu.crypto import _sha256
 
 from .hashing import digests, noise
 
-pytestmark = pytest.mark.filterwarnings("error:.*(offsets|serial work):RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error:.*serial work:RuntimeWarning")
 
 RAW = noise(24)
 
 
-async def test_offsets_into_wide_items_still_count_bytes_and_are_warned_of(gpu):
+def hmac_many(gpu, messages, **options):
+    return crypto.hmac_sha256_many(gpu, b"key", messages, **options)
+
+
+@pytest.mark.parametrize(
+    "call", [crypto.sha256_many, crypto.blake3_many, hmac_many], ids=["sha", "blake3", "hmac"]
+)
+async def test_offsets_that_could_count_items_or_rows_are_refused(gpu, call):
     words = np.frombuffer(RAW, np.uint32)
-    expected = digests([RAW[:2], RAW[2:6]])
-    for data in words, array.array("f", RAW), await gpu.to_device(words):
-        with pytest.warns(RuntimeWarning, match=r"count bytes.*\* 4") as caught:
-            result = await crypto.sha256_many(gpu, data, offsets=[0, 2, 6])
-        assert result.tobytes() == expected
-        assert caught[0].filename == __file__
-    with pytest.warns(RuntimeWarning, match="count bytes"):
-        await crypto.hmac_sha256_many(gpu, b"key", words, offsets=[0, 2])
-    quiet = await crypto.sha256_many(gpu, words.view(np.uint8), offsets=[0, 2, 6])
-    assert quiet.tobytes() == expected
+    rows = words.view(np.uint8).reshape(6, 4)
+    for data in words, array.array("f", RAW), await gpu.to_device(words), rows:
+        with pytest.raises(TypeError, match=r"flat uint8.*\* 4"):
+            await call(gpu, data, offsets=[0, 2, 6])
+    as_advised = await call(gpu, words.view(np.uint8), offsets=np.array([0, 2, 6]) * 4)
+    assert (as_advised == await call(gpu, [RAW[:8], RAW[8:]])).all()
+
+
+@pytest.mark.parametrize(
+    "meant", [np.zeros(2, np.int32), np.zeros(3, np.int16), np.array([0, 1 << 24], np.int32)]
+)
+async def test_uint8_offsets_that_could_be_wider_ones_are_refused(gpu, meant):
+    data = bytes(int(meant[-1]))
+    for offsets in meant.view(np.uint8), await gpu.to_device(meant.tobytes()):
+        with pytest.raises(TypeError, match=r"offsets\.view"):
+            await crypto.blake3_many(gpu, data, offsets=offsets)
 
 
 async def test_untyped_memory_is_no_list_of_offsets(gpu):
@@ -42,8 +55,6 @@ async def test_untyped_memory_is_no_list_of_offsets(gpu):
     ):
         with pytest.raises(TypeError, match=r"np\.frombuffer\(offsets"):
             await crypto.sha256_many(gpu, RAW, offsets=offsets)
-    with pytest.warns(RuntimeWarning, match=r"offsets\.view"):
-        await crypto.sha256_many(gpu, RAW, offsets=await gpu.to_device(bytes(8)))
 
 
 async def test_offsets_that_declare_their_type_may_be_one_byte_wide(gpu):

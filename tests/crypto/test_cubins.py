@@ -1,0 +1,68 @@
+"""On no card does a kernel use local memory, where keys and plaintext would stay behind.
+
+The assembler puts registers there when it runs out, so the PTX alone would not show it.
+"""
+
+import os
+import re
+
+import numpy as np
+import pytest
+from numba import cuda
+
+from trio_gpu import NoGpuError
+from trio_gpu._backends.cuda import toolkit
+from trio_gpu._compilers import cache
+from trio_gpu.crypto._kernels import cobblestone, ctr, gcm, shared, tables
+
+from .cubins import ARGUMENTS, compiled, cubin, local_bytes
+
+CARDS = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)]
+#: These use most of the registers that they can have. The others have many to spare, and all the
+#: cards would take minutes, so they get the two that are the first to run out.
+SHORT_OF_REGISTERS = {ctr.aes_ctr, gcm.gctr, gcm.begin, gcm.ghash, shared.shared_aes_ctr}
+LONG = os.environ.get("TRIO_GPU_LONG_TESTS")
+
+
+def each_of(kernels):
+    return pytest.mark.parametrize("kernel", kernels, ids=lambda kernel: kernel.__name__)
+
+
+@pytest.fixture(scope="module")
+def release():
+    try:
+        return toolkit.version()
+    except NoGpuError:
+        pytest.skip("needs the CUDA toolkit")
+
+
+@each_of(ARGUMENTS)
+def test_no_local_memory_and_wide_accesses(release, kernel):
+    library = compiled(kernel, ARGUMENTS[kernel])
+    cards = CARDS if LONG or kernel in SHORT_OF_REGISTERS else [CARDS[0], CARDS[-1]]
+    known = [card for card in cards if card < (10, 0) or release >= (12, 8)]
+    assert {card: local_bytes(cubin(library, card)) for card in known} == dict.fromkeys(known, 0)
+    if kernel is not cobblestone.fail_together and kernel is not cobblestone.lay_out:
+        assert re.search(r"\.global\.(v4\..32|v2\..64)", library.get_asm_str((9, 0, "a")))
+
+
+@each_of([kernel for kernel, given in ARGUMENTS.items() if given[-1] is tables.FULL.argument])
+def test_no_local_memory_with_compact_tables(release, kernel):
+    library = compiled(kernel, (*ARGUMENTS[kernel][:-1], tables.COMPACT.argument))
+    assert local_bytes(cubin(library, CARDS[0])) == 0
+
+
+def test_no_kernel_is_left_out():
+    ours = {each for each in cache._names if each.py_func.__module__.startswith("trio_gpu.")}
+    assert ours == set(ARGUMENTS)
+
+
+def test_local_memory_would_be_noticed(release):
+    @cuda.jit
+    def look_up(values):
+        table = cuda.local.array(1024, np.int32)
+        for n in range(values.size):
+            table[values[n]] = n
+        values[0] = table[values[1]]
+
+    assert local_bytes(cubin(compiled(look_up, [np.zeros(1, np.int32)]), CARDS[0])) >= 4096
