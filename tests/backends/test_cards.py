@@ -132,6 +132,21 @@ async def test_an_event_orders_one_fork_after_another(gpu, card):
 
 
 @on_cards(T4)
+async def test_a_hold_reaches_the_default_stream_once_ours_is_handed_out(gpu):
+    marker = cuda.event()
+    with hold(gpu):
+        marker.record()
+        marker.synchronize()
+    _ = gpu.stream
+    with hold(gpu):
+        marker.record()
+        assert not marker.query()
+        with pytest.raises(RuntimeError, match="hold"):
+            await gpu.trim()
+    marker.synchronize()
+
+
+@on_cards(T4)
 async def test_a_long_wait_ends_through_a_host_function(gpu, driver):
     array = await gpu.zeros(1, np.uint8)
     await gpu.synchronize()

@@ -111,7 +111,13 @@ CUresult cuGetExportTable(const void **table, const CUuuid *which) {
     return CUDA_ERROR_NOT_SUPPORTED;
 }
 
-/* CUDA 13 has second versions of two calls, which take the context. */
+/* The next three are later versions of calls, with more arguments than the first had. */
+static CUresult contexts_of(CUstream stream, CUcontext *context, void **green_context) {
+    if (green_context)
+        *green_context = NULL;
+    return cuStreamGetCtx(stream, context);
+}
+
 static CUresult device_of(CUdevice *device, CUcontext context) {
     LOCK_UNTIL_RETURN;
     TRY(admit("cuCtxGetDevice", context ? NEEDS_INIT : NEEDS_CONTEXT));
@@ -134,6 +140,8 @@ CUresult cuGetProcAddress(const char *name, void **found, int version, cuuint64_
     void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     *found = dlsym(self, second) ?: dlsym(self, name) ?: (void *)unknown_call;
     dlclose(self);
+    if (version >= 12050 && !strcmp(name, "cuStreamGetCtx"))
+        *found = contexts_of;
     if (version >= 13000 && !strcmp(name, "cuCtxGetDevice"))
         *found = device_of;
     if (version >= 13000 && !strcmp(name, "cuCtxSynchronize"))
