@@ -181,11 +181,9 @@ async def load_cobblestone(
     sealed = await gpu.empty(file_size, np.uint8)
     await read_into(gpu, path, sealed, STEP)
     try:
-        await cipher_for(key).decrypt(gpu, sealed, out=sealed)
+        return await cipher_for(key).decrypt(gpu, sealed, out=sealed)
     except crypto.InvalidTag as error:
         raise DamagedFile(*error.__notes__) from None
-    chunks = (file_size - HEADER) // (CHUNK + TAG) + 1
-    return sealed[: file_size - HEADER - TAG * chunks]
 
 
 async def load_version_1(

@@ -25,6 +25,9 @@ class FakeBlock:
     def __init__(self, address=0, nbytes=0):
         self.address, self.nbytes = address, nbytes
 
+    def mark_secret(self):
+        pass
+
 
 class FakeStream(BackendStream):
     def __init__(self):

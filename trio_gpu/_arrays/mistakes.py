@@ -14,7 +14,7 @@ from inspect import CORO_CREATED, getcoroutinestate
 from types import CoroutineType
 from typing import Any
 
-_READ_A_FILE = '`Path(path).read_bytes()`, or `np.memmap(path, mode="r")` if it is large'
+_READ_A_FILE = "`Path(path).read_bytes()`, or `await gpu.read_file(path)`"
 
 
 def check_awaited(value: object, name: str) -> None:

@@ -130,6 +130,7 @@ class CommandBuffer:
         if mirror is None:
             self.staging = arena
         else:
+            mirror.mark_secret()  # between its arrays, it gets whatever the staging held before
             self.retained.add(mirror)
             self.mirrored.append(arena)
             self.run_arena = arena

@@ -116,8 +116,6 @@ class _Open:
     def __init__(self) -> None:
         self.unordered: dict[SharedKernel, CallTable] = {}
         self.group: _Group | None = None
-        #: The last arena whose mirror has been marked as secret.
-        self.secret_arena: Arena | None = None
 
 
 def _locate(stream: Stream, data: Bytes) -> _Located:
@@ -254,8 +252,6 @@ def _add(stream: Stream, buffer: CommandBuffer, table: CallTable, call: Call) ->
         arena = buffer.run_arena
         if arena is None or arena.used + room > arena.size:
             arena = _new_arena(stream, buffer, room, spare)
-        if arena is not buffer.joinable.secret_arena:
-            _mark_secret(buffer, arena)
         mirror, at = arena.mirror + arena.used, arena.address + arena.used - 1
         if extra:
             MEMORY[at : at + len(extra)] = extra
@@ -274,14 +270,6 @@ def _add(stream: Stream, buffer: CommandBuffer, table: CallTable, call: Call) ->
             destination, target = writes.start, writes.start if writes.on_device else target
     offset = table.add((parameters, mirror, origin, source, target, destination, size))
     return table, offset, arena, at, returned
-
-
-def _mark_secret(buffer: CommandBuffer, arena: Arena) -> None:
-    """A `run` call may have begun the arena, and only the buffer has its mirror's block."""
-    for used in buffer.retained:
-        if type(used) is Block and used.address == arena.mirror:
-            used.mark_secret()
-    buffer.joinable.secret_arena = arena
 
 
 def _new_arena(stream: Stream, buffer: CommandBuffer, room: int, spare: _Spare | None) -> Arena:

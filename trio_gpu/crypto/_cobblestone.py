@@ -19,7 +19,7 @@ from ._cobblestone_format import (
     sealed_span,
 )
 from ._gcm import InvalidTag
-from ._inputs import converted, flatten, host_view, short_bytes, size_of
+from ._inputs import converted, flatten, host_view, overlap, short_bytes, size_of
 from ._pipeline import clear, fetch
 
 if TYPE_CHECKING:
@@ -89,7 +89,8 @@ class Cobblestone:
         header = await fetch(gpu, source[:HEADER_BYTES])
         keys = MessageKeys(self._key, header[:SALT_BYTES], self._context)
         if not hmac.compare_digest(keys.header, header):
-            if out is not None:
+            # In place, zeros would destroy a message that the right key can still open.
+            if out is not None and not overlap(source, target):
                 await clear(gpu, target)
             raise _invalid("the key or the context is wrong, or the header was altered")
         if (chunk := await decrypt(gpu, Job(keys, source, target, size, wanted))) is not None:

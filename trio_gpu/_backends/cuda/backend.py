@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 
 from cuda.bindings import driver as cu
 from numba import cuda
@@ -64,8 +64,12 @@ class CudaBackend(Backend):
                 "have used up its channels: set CUDA_DEVICE_MAX_CONNECTIONS=8 for them."
             ) from error
         self._dropped_graphs: list[int] = []
-        #: All that its machine code depends on, besides the kernel.
-        self.target = f"{self._numba_context.device.compute_capability} {toolkit_version}"
+        self._toolkit_version = toolkit_version
+
+    @cached_property
+    def target(self) -> str:
+        """All that its machine code depends on, besides the kernel. Slow."""
+        return f"{self.compute_capability} {self._toolkit_version} {toolkit.code_generators()}"
 
     def _open(self, index: int) -> None:
         self.context = context = Context(index)

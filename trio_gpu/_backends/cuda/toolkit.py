@@ -143,6 +143,11 @@ def _match_nvvm_to(linker: Version, compiler: Version) -> str:
     return f"To get the NVVM that matches, and leave PyTorch as it is, run: {command}"
 
 
+def code_generators() -> tuple[Version | None, Version | None]:
+    """The releases of NVVM and nvJitLink, which are installed apart from the rest."""
+    return _nvvm_release(), _nvjitlink_release()
+
+
 def _nvjitlink_release() -> Version | None:
     try:
         major, minor = nvjitlink.version()
