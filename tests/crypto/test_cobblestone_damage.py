@@ -223,10 +223,10 @@ async def test_a_changed_piece_is_never_decrypted(gpu, changing, monkeypatch, ho
 
 @pytest.mark.parametrize("on_device", [False, True])
 async def test_a_wrong_key_in_place_leaves_the_message_to_the_right_one(gpu, on_device):
-    right, wrong = crypto.Cobblestone(bytes(16)), crypto.Cobblestone(bytes([1] * 16))
+    right, wrong = Cobblestone(bytes(16)), Cobblestone(bytes([1] * 16))
     sealed = bytearray(await right.encrypt(gpu, b"the only copy"))
     sealed = await gpu.to_device(sealed) if on_device else sealed
-    with pytest.raises(crypto.InvalidTag):
+    with pytest.raises(InvalidTag):
         await wrong.decrypt(gpu, sealed, out=sealed)
     opened = await right.decrypt(gpu, sealed, out=sealed)
     assert bytes(await gpu.to_host(opened) if on_device else opened) == b"the only copy"
