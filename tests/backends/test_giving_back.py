@@ -7,6 +7,7 @@ from support.common import until, until_waiting
 
 import trio_gpu
 from trio_gpu._core import trimmer
+from trio_gpu.testing import hold
 
 pytestmark = on_cards(T4)
 MIB = 1 << 20
@@ -57,3 +58,35 @@ async def test_nothing_is_freed_while_that_would_wait_for_a_long_kernel(gpu, dri
                 assert not (await gpu.to_host(await gpu.zeros(4, np.uint8))).any()
         assert not driver.calls("cuMemFree")
     await until(lambda: [each.nbytes for each in driver.calls("cuMemFree")] == [100 * MIB])
+
+
+async def test_giving_back_makes_no_handed_out_stream_wait_for_another(gpu, driver):
+    """Any operation on the default stream would, even an event."""
+    await gpu.trim()
+    looks = gpu._stream.device.trimmer
+    async with gpu.fork() as slow, gpu.fork() as quick:
+        assert slow.stream.handle != quick.stream.handle
+        with looks._trimming, hold(slow):
+            x = await quick.empty(1000, np.uint8)
+            assert x.__cuda_array_interface__["shape"] == (1000,)
+            await quick.empty(100 * MIB, np.uint8)
+            del x
+            for _ in range(2 * trimmer.AGE):
+                await trio.to_thread.run_sync(looks.look)
+                assert not (await quick.to_host(await quick.zeros(4, np.uint8))).any()
+            assert gpu.statistics().device_bytes == 1000
+    await until(lambda: gpu.statistics().device_bytes == 0)
+
+
+async def test_a_dropped_export_waits_for_a_forks_stream_and_the_default_one_too(gpu, driver):
+    async with gpu.fork(library_stream=True) as fork:
+        await fork.run_sync(int)
+        x = await gpu.empty(1000, np.uint8)
+        assert x.__cuda_array_interface__["shape"] == (1000,)
+        with driver.stall():
+            with hold(fork):
+                del x
+                assert gpu.statistics().device_bytes == 1000
+            await fork.synchronize()
+            assert gpu.statistics().device_bytes == 1000
+        await until(lambda: gpu.statistics().device_bytes == 0)

@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from .._backends.interface import DeviceFault
 from .._errors import GpuMemoryError
 from .driver_lock import DriverLock
 from .markers import Marker
@@ -40,7 +41,9 @@ class DroppedExports:
         if (self.unmarked or self._marked) and self._releasing.acquire(False):
             try:
                 if not self._driver_lock.locked:
-                    self._release()
+                    # Making an event can fail. The next call tries again, or meets the fault.
+                    with contextlib.suppress(GpuMemoryError, DeviceFault):
+                        self._release()
             finally:
                 self._releasing.release()
 
@@ -50,10 +53,9 @@ class DroppedExports:
             marked.popleft()
         if self.unmarked and len(marked) < _MOST_MARKERS:
             blocks = self.unmarked.copy()
-            with contextlib.suppress(GpuMemoryError):  # for an event; the next call tries again
-                if not (marker := self._mark()).reached():
-                    marked.append((marker, blocks))
-                del self.unmarked[: len(blocks)]
+            if not (marker := self._mark()).reached():
+                marked.append((marker, blocks))
+            del self.unmarked[: len(blocks)]
 
     def quiesce(self) -> None:
         """Return when no thread is inside the driver for it. The driver lock keeps it so."""

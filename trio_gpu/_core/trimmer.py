@@ -98,7 +98,7 @@ class Trimmer:
 
     def _work_ends_soon(self) -> bool:
         """Each marker is an operation, so a stream that stands still must not get one each time."""
-        if self._late is not None and not self._late.reached():
+        if self._late is not None and not self._late.events_reached():
             return False
         marker, deadline = self._device.mark_all_work(), time.perf_counter() + _SOON
         while not marker.reached():
