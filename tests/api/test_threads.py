@@ -87,9 +87,17 @@ def by_blocks(a):
     a[cuda.threadIdx.x, cuda.blockIdx.y] = 1
 
 
+@cuda.jit
+def diagonal(a):
+    i, j = cuda.grid(2)
+    if i == j and i < a.shape[0]:
+        a[i, j] = 1
+
+
 @pytest.mark.parametrize(
     ("kernel", "shape", "threads", "words"),
     [
+        (diagonal, (5, 5), 25, "no count for y"),
         (count_2d, (4, 5), 20, r"2 dimensions, and threads=20 has no count for y"),
         (count_2d, (4, 5), (20,), r"`threads=\(20, 1\)`"),
         (through_a_function, (256, 5), 20, "no count for y"),

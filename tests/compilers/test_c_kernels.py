@@ -181,6 +181,20 @@ async def test_cupys_source_tells_how_many_counts_threads_needs(hopper):
         await hopper.launch(add, x, np.int64(1), n, threads=x.shape)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "uint3 at = threadIdx; out[at.y * n + at.x] = 1;",
+        "if (threadIdx.x == threadIdx.y) out[threadIdx.y * n + threadIdx.x] = 1;",
+    ],
+)
+async def test_cupys_kernel_is_refused_one_count_however_it_uses_y(hopper, body):
+    source = f'extern "C" __global__ void fill_2d(long long *out, int n) {{ {body} }}'
+    kernel, x = type(raw_kernel(hopper, "fill_2d"))(source, "fill_2d"), np.zeros(32, np.int64)
+    with pytest.raises(ValueError, match="no count for y"):
+        await hopper.run(kernel, x, np.int32(8), threads=32)
+
+
 async def test_an_array_of_one_record_is_not_mistaken_for_a_pointer(hopper, make):
     kernel, pair, rest = make(hopper, "add"), np.zeros(1, "i4,i4"), (np.int64(1), np.int32(1))
     with pytest.raises(TypeError, match=r"array of one record.*array\[0\]"):

@@ -5,7 +5,8 @@ a bounds check. Two uses do not count, since they are how a kernel that works wi
 block numbers its threads in one dimension:
 
 - multiplying by the width along x, as in `threadIdx.y * blockDim.x + threadIdx.x`;
-- testing for equality, as when the first thread of a block is chosen to act for all.
+- testing for equality with anything but another position, as when the first thread of a block is
+  chosen to act for all.
 """
 
 from __future__ import annotations
@@ -111,12 +112,23 @@ def _of_function(steps: Sequence[Step]) -> Axes:
 
     sources: defaultdict[str, list[str]] = defaultdict(list)
     used: list[str] = []
+    compared: list[list[list[str]]] = []
     for opcode, result, operands in steps:
         if opcode.startswith(("mul", "mad")) and any(map(is_width, operands[:2])):
             sources[result] += _names(operands[2:])
         elif _ARITHMETIC.match(opcode):
             sources[result] += _names(operands)
-        elif not opcode.startswith(("setp.eq", "setp.ne")):
+        elif opcode.startswith(("setp.eq", "setp.ne")):
+            compared.append(operands)
+        else:
+            used += _names(operands)
+
+    def is_position(names: list[str]) -> bool:
+        return any(name.startswith("%tid.") for name in writes.traced_back([*names], sources))
+
+    # After `if i == j`, the optimizer writes `i` for `j`, so this may be the only use that is left.
+    for operands in compared:
+        if sum(map(is_position, operands)) > 1:
             used += _names(operands)
     reached = writes.traced_back(used, sources)
     read = {name for step in steps for name in _names(step.operands)}

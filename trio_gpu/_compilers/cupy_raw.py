@@ -27,7 +27,8 @@ from .c_abi import CKernel
 from .interface import Kernel
 from .releases import BY_HAND, ReleaseCheck
 
-_OWN_HEADER = re.compile(r'#\s*include\s*"')
+#: Ways to index that the source does not show: in a header, or through a copy of a whole position.
+_DOUBT = re.compile(r'#\s*include\s*"|\b(?:thread|block)Idx\b(?!\s*\.)|_index\s*\(\s*\)')
 _patching = threading.Lock()
 
 
@@ -61,7 +62,7 @@ class RawKernel(CKernel):
     def _axes_of_source(self) -> Axes | None:
         """CuPy keeps only machine code. So if the source leaves a doubt, we compile it to PTX."""
         kernel, guess = self._kernel, axes.of_text(self._kernel.code)
-        if guess.indexed <= {"x"} and not _OWN_HEADER.search(kernel.code):
+        if guess.indexed <= {"x"} and not _DOUBT.search(kernel.code):
             return guess
         backend: Any = self.device.backend
         major, minor = backend.compute_capability
