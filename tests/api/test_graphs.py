@@ -6,6 +6,7 @@ import trio
 from support.kernels import add, add_to
 
 import trio_gpu
+from trio_gpu import crypto
 
 
 async def test_a_graph_runs_when_replayed_and_not_before(gpu):
@@ -110,3 +111,17 @@ async def test_what_cannot_be_captured(gpu):
         await add_to(recorders[0], x)
     with pytest.raises(TypeError, match="capture"):
         await gpu.replay(keep)
+
+
+async def test_a_graphs_arrays_show_no_plaintext_before_its_first_replay(gpu):
+    cipher, arrays = crypto.Cobblestone(bytes(16)), []
+    sealed = await gpu.to_device(await cipher.encrypt(gpu, b"private" * 1000))
+    await cipher.decrypt(gpu, sealed)
+    await gpu.synchronize()
+
+    async def allocate(recorder):
+        arrays.extend([await recorder.zeros(7000, np.uint8) for _ in range(4)])
+
+    await gpu.capture(allocate)
+    for array in arrays:
+        assert b"private" not in (await gpu.to_host(array)).tobytes()

@@ -3,7 +3,7 @@
 import numpy as np
 import trio
 from support.cards import T4, on_cards
-from support.common import until, until_waiting
+from support.common import ONE, bump, until, until_waiting, warm_counter
 
 import trio_gpu
 from trio_gpu._core import trimmer
@@ -90,3 +90,15 @@ async def test_a_dropped_export_waits_for_a_forks_stream_and_the_default_one_too
             await fork.synchronize()
             assert gpu.statistics().device_bytes == 1000
         await until(lambda: gpu.statistics().device_bytes == 0)
+
+
+async def test_trimming_does_not_make_launch_nowait_refuse_a_stream_that_has_room(gpu, driver):
+    x, lock = await warm_counter(gpu), gpu._stream.lock
+    await gpu.launch(bump, x, 0, **ONE)
+    assert gpu.stream.handle
+    lock.acquire()
+    try:
+        gpu.launch_nowait(bump, x, 0, **ONE)
+        assert len(driver.launches) == 2
+    finally:
+        lock.release()

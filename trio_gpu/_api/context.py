@@ -228,7 +228,7 @@ class GpuContext:
             if threads is not None:
                 grid, block = by_threads(threads, grid, block)
             binding, values = bind(stream, kernel, args, grid, block, shared_bytes, False)
-            stream.enqueue_nowait(binding.encode, (values, []), False, not stream.handed_out)
+            stream.enqueue_nowait(binding.encode, (values, []), False, stream.may_overflow())
             if binding.is_adapted:
                 values[-1].call()
         except BaseException as error:

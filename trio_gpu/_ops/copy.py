@@ -45,6 +45,8 @@ async def uninitialized(queue: OpQueue, account: Account, layout: Layout) -> Dev
     """It may hold a secret, so the caller must write all of it before a user gets it."""
     block = await queue.resources.memory.take(layout.nbytes, account)
     queue.check()
+    if block.span.secret and not isinstance(queue, Stream):  # a graph writes it only when replayed
+        await _wipe(queue, queue.device.memory, block)
     return DeviceArray(queue.device, block, block.address, layout)
 
 

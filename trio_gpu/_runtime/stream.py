@@ -159,6 +159,12 @@ class Stream(OpQueue):
         if more_to_come or self.staging.waiting:
             self.attend()
 
+    def may_overflow(self) -> bool:
+        """Once handed out, only if the op can be forced into the driver, ahead of work by hand."""
+        return not self.handed_out or (
+            self._obstacle is not Obstacle.EVENT and self._limits.room(self.state.queued()) > 0
+        )
+
     def _room(self) -> int:
         return 0 if self._obstacle or self.lock.locked else self._limits.room(self.state.queued())
 
