@@ -129,7 +129,7 @@ async def test_tensors_are_read_into_and_written_in_c_order(gpu, path, torch):
     assert path.read_bytes() == values.T.tobytes()
 
 
-@pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "uint4"])
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
 async def test_tensors_of_narrow_floats_are_read_into(gpu, path, torch, name):
     path.write_bytes(noise(24))
     raw = torch.zeros((2, 12), dtype=torch.uint8, device=str(gpu.device))

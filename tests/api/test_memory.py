@@ -9,6 +9,7 @@ from support.kernels import add, add_to
 from trio.testing import wait_all_tasks_blocked
 
 import trio_gpu
+from trio_gpu import crypto
 from trio_gpu.testing import hold
 
 KIB = 1024
@@ -207,3 +208,12 @@ async def test_pinned_memory_never_shows_what_an_earlier_copy_staged(gpu):
         await gpu.to_host(await gpu.to_device(np.ones(nbytes, np.uint8)))
         arrays = [await gpu.pinned_empty(nbytes, np.uint8) for _ in range(4)]
         assert not any(array.any() for array in arrays)
+
+
+@pytest.mark.parametrize("nbytes", [4 * KIB, 40 << 20])
+async def test_a_new_array_shows_no_secret_be_it_cut_afresh_or_zeroed(gpu, nbytes):
+    secret = await gpu.to_device(167, out=await gpu.empty(nbytes, np.uint8))
+    await crypto.sha256(gpu, secret[:16])
+    del secret
+    await gpu.synchronize()
+    assert not (await gpu.to_host(await gpu.empty(nbytes, np.uint8)) == 167).all()

@@ -222,7 +222,11 @@ async def _check_coalescing(gpu, chorus):
 def _bytes_out(gpu):
     """What the pools have handed out and not got back, whatever the statistics say."""
     pools = gpu._stream.device.memory, gpu._stream.device.pinned
-    return sum(pool.reserved_bytes() - pool.free_bytes() for pool in pools)
+    for pool in pools:
+        pool.merge()
+    holes = sum(size for pool in pools for size, _, _ in pool._holes)
+    spares = sum(span.size for pool in pools for span in pool._large_spares)
+    return sum(pool.reserved_bytes() for pool in pools) - holes - spares
 
 
 async def _act(program, world, patch):

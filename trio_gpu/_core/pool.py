@@ -121,6 +121,11 @@ class Pool:
                 span = self._carve(size)
             return span
 
+    def take_clean(self, nbytes: int) -> Span | None:
+        """One that holds no secret, if a hole has room for it. Quick."""
+        with self._lock:
+            return self._carve(size) if (size := span_size(nbytes)) <= LARGE else None
+
     def _take_large(self, size: int) -> Span | None:
         fitting = [span for span in self._large_spares[:] if size <= span.size <= size * 1.25]
         if not fitting:

@@ -52,9 +52,14 @@ async def uninitialized(queue: OpQueue, account: Account, layout: Layout) -> Dev
 
 async def empty(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
     array = await uninitialized(queue, account, layout)
-    if array._block.span.secret:
-        # A queued fill would not do: any context may write a new array at once, and could be first.
-        await _wipe(queue, queue.device.memory, array._block)
+    block, pool = array._block, queue.device.memory
+    if not (block.span.secret and block.nbytes):
+        return array
+    if (span := pool.take_clean(block.nbytes)) is not None:
+        clean = Block(span, block.nbytes, block.account)
+        return DeviceArray(queue.device, clean, clean.address, layout)
+    # A queued fill would not do: any context may write a new array at once, and could be first.
+    await _wipe(queue, pool, block)
     return array
 
 
