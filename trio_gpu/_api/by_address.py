@@ -32,7 +32,7 @@ async def borrow_each(gpu: GpuContext, items: Sequence[Any]) -> list[Any]:
     """
     borrowed: list[Any] = []
     for first in range(0, len(items), _AT_ONCE):
-        group, device = items[first : first + _AT_ONCE], gpu._stream.device
+        group, device = items[first : first + _AT_ONCE], gpu._queue.device
         if first or not all(type(a) is DeviceArray and a._device is device for a in group):
             group = await gpu._call(_borrow, group)
         for item in group:
@@ -50,7 +50,7 @@ async def _borrow(queue: OpQueue, items: Sequence[Any]) -> list[Any]:
             if item._device is not device:
                 raise wrong_device(device, item)
             continue
-        foreign = imports.borrow_from_library(device, item)
+        foreign = imports.borrow_from_library(device.gpu, item)
         if foreign is None and copy.is_on_device(queue, item):
             await queue.wait_until_unlocked()
             foreign = imports.borrow(device, item, queue.handle)
@@ -74,4 +74,4 @@ async def launch_reading(
 async def _launch_reading(queue: OpQueue, blocks: list[Any], calls: Sequence[launch.Call]) -> None:
     await launch.launch_together(queue, calls)
     if blocks:
-        queue.enqueue_nowait(add_records, ((), blocks), overflow=True)
+        queue.enqueue_now(add_records, ((), blocks))

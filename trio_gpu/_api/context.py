@@ -11,25 +11,24 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar, TypeVarTuple, overload
 
 import numpy.typing as npt
 import trio
-from numpy import ndarray
 from trio import WouldBlock
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._arrays.device_array import DeviceArray
-from .._arrays.layout import parse_layout
 from .._arrays.mistakes import check_our_calls_awaited, note_unawaited
+from .._arrays.shapes import parse_layout
 from .._backends.interface import DeviceInfo
-from .._core.accounts import Account
+from .._core.blocks import Account
 from .._core.stream_state import Status
 from .._ops import copy, events, files, run, run_sync, thread_settings
-from .._ops.config import by_threads
+from .._ops.binding import add_launch, bind
 from .._ops.errors import clear_frames, leaving
 from .._ops.graph import Graph, build, replay
-from .._ops.launch import bind, prepare
+from .._ops.launch import prepare
 from .._runtime.capture import Capture, refuse
-from .._runtime.claims import Results
 from .._runtime.errors import check_in_trio
 from .._runtime.executor import Executor
+from .._runtime.queueing import OpQueue
 from .._runtime.stream import Stream
 from .event import GpuEvent, check_event
 from .fork import Fork
@@ -68,18 +67,20 @@ class GpuStatistics:
 class GpuContext:
     """One ordered queue of GPU work, shared by any number of tasks."""
 
-    __slots__ = ("__weakref__", "_account", "_executor", "_stream")
+    __slots__ = ("__weakref__", "_account", "_executor", "_queue", "_stream")
 
-    def __init__(self, executor: Executor, stream: Stream, account: Account) -> None:
+    def __init__(self, executor: Executor, queue: OpQueue, account: Account) -> None:
         #: `account` is where its arrays are counted.
-        self._executor, self._stream, self._account = executor, stream, account
+        self._executor, self._queue, self._account = executor, queue, account
+        if isinstance(queue, Stream):  # or else this is a recorder, and has no calls that need one
+            self._stream = queue
 
     def __repr__(self) -> str:
-        return f"<GpuContext {self._stream.name!r} on {self.device.name}>"
+        return f"<GpuContext {self._queue.name!r} on {self.device.name}>"
 
     @property
     def device(self) -> DeviceInfo:
-        return self._stream.device.info
+        return self._queue.device.info
 
     @property
     @enable_ki_protection
@@ -91,8 +92,8 @@ class GpuContext:
         stream = self._stream
         if stream.state.status is not Status.OPEN:
             raise stream.refusal()
-        before, numba_stream = stream.handle, stream.hand_out()
-        if stream.for_libraries and stream.handle != before:
+        before, numba_stream = stream.handle, stream.loans.hand_out()
+        if stream.loans.for_libraries and stream.handle != before:
             thread_settings.move_libraries(stream, before)
         return numba_stream
 
@@ -105,17 +106,17 @@ class GpuContext:
             if waits:
                 await checkpoint_if_cancelled()
             else:
-                self._stream.calls += 1
+                self._queue.announce()
                 await checkpoint()
-            self._stream.check()
-            return await call(self._stream, *args)
+            self._queue.check()
+            return await call(self._queue, *args)
         except BaseException as error:
             await leaving(error)
             raise
 
     async def synchronize(self) -> None:
         """Wait for everything queued on this context so far, by any task and any route."""
-        await self._call(lambda stream: stream.waits.synchronize(), waits=True)
+        await self._call(lambda queue: queue.synchronize(), waits=True)
 
     async def empty(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
         """A new array on the device, with arbitrary contents."""
@@ -145,8 +146,7 @@ class GpuContext:
         """Write the bytes of an array on the device. The file appears whole, or not at all."""
         await self._call(files.write_file, self._account, path, data)
 
-    # The four calls of a small job are each written as Trio's own are: the `_nowait` half, and if
-    # that would block, the half that waits. First they get in line, if there is one.
+    # The calls of a small job spell `_call` out, since that takes a tenth of their time.
 
     @enable_ki_protection
     async def to_device(self, data: object, *, out: object = None) -> DeviceArray:
@@ -154,19 +154,12 @@ class GpuContext:
 
         A scalar fills `out`. Ordinary host memory may be changed as soon as this returns.
         """
-        stream = self._stream
-        stream.calls += 1
+        queue = self._queue
+        queue.announce()
         try:
             await checkpoint()
-            if stream.congested or stream.staging.waiting:
-                await stream.wait_in_line()
-            if type(data) is ndarray and out is None:
-                try:
-                    return copy.to_device_nowait(stream, self._account, data)
-                except WouldBlock:
-                    pass
-            stream.check()
-            return await copy.to_device(stream, self._account, data, out)
+            queue.check()
+            return await copy.to_device(queue, self._account, data, out)
         except BaseException as error:
             await leaving(error)
             raise
@@ -177,20 +170,9 @@ class GpuContext:
         stream = self._stream
         try:
             await checkpoint_if_cancelled()
-            if stream.congested or stream.staging.waiting:
-                await stream.wait_in_line()
-            if type(array) is DeviceArray and out is None:
-                try:
-                    download = copy.to_host_nowait(stream, array)
-                except WouldBlock:
-                    pass
-                else:
-                    await stream.waits.synchronize()
-                    return download[0].copy()
             stream.check()
             return await copy.to_host(stream, self._account, array, out)
         except BaseException as error:
-            download = None
             await leaving(error)
             raise
 
@@ -223,14 +205,11 @@ class GpuContext:
         Raises `trio.WouldBlock` if the kernel needs `prepare`, or if 16,384 operations are waiting.
         Once `stream` has been read none can wait, since a launch by hand would overtake them.
         """
-        stream = self._stream
+        queue = self._queue
         try:
-            if threads is not None:
-                grid, block = by_threads(threads, grid, block)
-            binding, values = bind(stream, kernel, args, grid, block, shared_bytes, False)
-            stream.enqueue_nowait(binding.encode, (values, []), False, stream.may_overflow())
-            if binding.is_adapted:
-                values[-1].call()
+            call = bind(queue, kernel, args, grid, block, threads, shared_bytes, False)
+            queue.enqueue_now(add_launch, call, False)
+            call.finish(True)
         except BaseException as error:
             clear_frames(error)
             raise
@@ -249,24 +228,21 @@ class GpuContext:
 
         Give `grid` and `block`, or `threads` for at least that many along each axis.
         """
-        stream = self._stream
-        stream.calls += 1
+        queue = self._queue
+        queue.announce()
         try:
             await checkpoint()
-            if stream.congested or stream.lock.locked:
-                await stream.wait_for_room()
-            if threads is not None:
-                grid, block = by_threads(threads, grid, block)
-            binding, values = bind(stream, kernel, args, grid, block, shared_bytes, False)
+            if queue.lock.locked:
+                await queue.wait_until_unlocked()
+            call = bind(queue, kernel, args, grid, block, threads, shared_bytes, False)
             try:
-                stream.enqueue_nowait(binding.encode, (values, []))
+                queue.enqueue_nowait(add_launch, call)
                 blocked = False
             except WouldBlock:
                 blocked = True
             if blocked:
-                await run.finish(stream, self._account, binding, (values, []))
-            if binding.is_adapted:
-                values[-1].call()
+                await run.finish(queue, self._account, call)
+            call.finish(True)
         except BaseException as error:
             await leaving(error)
             raise
@@ -282,26 +258,22 @@ class GpuContext:
         shared_bytes: int = 0,
     ) -> None:
         """Launch and wait. NumPy arrays are copied up, and those that the kernel writes back."""
-        stream = self._stream
-        results: Results = []
+        stream, call = self._stream, None
         try:
             await checkpoint_if_cancelled()
-            if stream.congested or stream.staging.waiting or stream.lock.locked:
-                await stream.wait_in_line()
-            if threads is not None:
-                grid, block = by_threads(threads, grid, block)
-            binding, values = bind(stream, kernel, args, grid, block, shared_bytes, True)
+            if stream.lock.locked:
+                await stream.wait_until_unlocked()
+            call = bind(stream, kernel, args, grid, block, threads, shared_bytes, True)
             try:
-                stream.enqueue_nowait(binding.encode, (values, results), True)
+                stream.enqueue_nowait(add_launch, call, True)
                 waiting = stream.waits.synchronize()
             except WouldBlock:
-                waiting = run.finish(stream, self._account, binding, (values, results))
+                waiting = run.finish(stream, self._account, call)
             await waiting
-            stream.claims.give_back(results, True)
-            if binding.is_adapted:
-                values[-1].call()
+            call.finish(True)
         except BaseException as error:
-            stream.claims.give_back(results, False)
+            if call is not None:
+                call.finish(False)
             await leaving(error)
             raise
 
@@ -323,7 +295,9 @@ class GpuContext:
         """Mark this point in the context's work. With `timing`, the device notes its time."""
         stream = self._stream
         stream.check()
-        return GpuEvent(stream, stream.record(events.new_submission(stream, timing=bool(timing))))
+        return GpuEvent(
+            stream, stream.door.record(events.new_submission(stream, timing=bool(timing)))
+        )
 
     @enable_ki_protection
     def wait_event(self, event: GpuEvent) -> None:
@@ -343,8 +317,8 @@ class GpuContext:
             )
         check_in_trio()
         await checkpoint()
-        self._stream.check()
-        capture: Any = Capture(self._stream)
+        self._queue.check()
+        capture = Capture(self._queue)
         try:
             await async_fn(_Recorder(self._executor, capture, self._account), *args)
             return await self._call(build, capture.close(), capture.producers)
@@ -411,7 +385,7 @@ class GpuContext:
                 )
         check_in_trio()
         await checkpoint_if_cancelled()
-        self._stream.check()
+        self._queue.check()
         results: list[Any] = [None] * len(async_fns)
         forks = [self.fork() for _ in async_fns] if overlap else []
 
@@ -421,7 +395,7 @@ class GpuContext:
                     results[index] = await async_fn(fork)
             else:
                 results[index] = await async_fn(self)
-            self._stream.calls += 1  # the caller is about to carry on
+            self._queue.announce()  # the caller is about to carry on
 
         async with trio.open_nursery() as nursery:
             for index, async_fn in enumerate(async_fns):
@@ -457,7 +431,7 @@ class GpuContext:
 
     @enable_ki_protection
     def statistics(self) -> GpuStatistics:
-        resources = self._stream.resources
+        resources = self._queue.resources
         resources.device.exports.release()
         return GpuStatistics(
             checkpoints=resources.counters.checkpoints,
@@ -472,7 +446,7 @@ class GpuContext:
 
 
 class _Recorder(GpuContext):
-    """Its `_stream` is a `Capture`, so it refuses the calls that need a real one."""
+    """Its queue is a `Capture`, so it refuses the calls that need a real one."""
 
     __slots__ = ()
 
@@ -481,10 +455,10 @@ class _Recorder(GpuContext):
         refuse("work queued by hand")
 
     async def _refuse_to_wait(self, *args: object, **options: object) -> NoReturn:
-        self._stream.check()
+        self._queue.check()
         refuse("a call that waits")
 
-    synchronize = to_host = run = run_sync = write_file = trim = _refuse_to_wait
+    synchronize = to_host = run = run_sync = write_file = trim = capture = _refuse_to_wait
 
     async def read_file(self, path: object, **options: object) -> NoReturn:
         refuse("reading a file")

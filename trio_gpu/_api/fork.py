@@ -9,7 +9,7 @@ from typing import Generic, NoReturn, TypeVar
 from trio.lowlevel import checkpoint, enable_ki_protection
 
 from .._arrays.mistakes import whole_number
-from .._core.accounts import Account
+from .._core.blocks import Account
 from .._ops import events
 from .._ops.errors import leaving
 from .._runtime.scopes import wait_at_exit
@@ -51,7 +51,7 @@ class Fork(Generic[Context]):
         if self._entered:
             raise RuntimeError("a fork is entered only once: call gpu.fork() again")
         self._entered = True
-        self._parent.calls += 1
+        self._parent.announce()
         try:
             await checkpoint()
             await self._open()

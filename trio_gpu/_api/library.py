@@ -24,7 +24,7 @@ from .._arrays.layout import layout_of
 from .._arrays.mistakes import check_awaited, whole_number
 from .._backends.cpu import native
 from .._compilers import cache
-from .._core.accounts import Account
+from .._core.blocks import Account
 from .._core.stream_state import Status
 from .._errors import GpuMemoryError
 from .._ops import copy, events, launch, sharing
@@ -33,6 +33,7 @@ from .._ops.errors import leaving
 from .._ops.launch import Call
 from .._ops.sharing import Answer, SharedKernel
 from .._runtime.errors import BrokenGpuError
+from .._runtime.queueing import OpQueue
 from .._runtime.stream import Stream
 from .context import GpuContext
 
@@ -77,7 +78,7 @@ _turns: set[Account] = set()
 
 
 def is_on_device(gpu: GpuContext, value: object) -> bool:
-    return copy.is_on_device(gpu._stream, value)
+    return copy.is_on_device(gpu._queue, value)
 
 
 def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
@@ -85,16 +86,16 @@ def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
     if type(buffer) is bytes:
         return True
     on_host = type(buffer) is not DeviceArray
-    return on_host and host.pinned_block(gpu._stream.device, buffer) is None
+    return on_host and host.pinned_block(gpu._queue.device, buffer) is None
 
 
 async def device_bytes(gpu: GpuContext, value: object, *, writable: bool = False) -> DeviceArray:
     """The bytes of an array on the device, in C order. A strided one is copied, or refused."""
     if type(value) is DeviceArray:  # nothing is queued for it, so it needs no checkpoint
-        array = await copy.borrow(gpu._stream, gpu._account, value, True, writable)
+        array = await copy.borrow(gpu._queue, gpu._account, value, True, writable)
         copy.mark_secret(array._device, array)
         return array
-    gpu._stream.device.mark_secret(value)  # what comes back may be only a copy of it
+    gpu._queue.device.mark_secret(value)  # what comes back may be only a copy of it
     array = await gpu._call(copy.borrow, gpu._account, value, True, writable)
     copy.mark_secret(array._device, array)
     return array
@@ -113,9 +114,7 @@ async def upload(gpu: GpuContext, data: Any) -> DeviceArray:
     return await gpu._call(_upload, gpu._account, data)
 
 
-async def _upload(stream: Stream, account: Account, data: Any) -> DeviceArray:
-    if stream.congested or stream.staging.waiting:
-        await stream.wait_in_line()
+async def _upload(stream: OpQueue, account: Account, data: Any) -> DeviceArray:
     array = await copy.uninitialized(stream, account, layout_of(data.shape, data.dtype))
     copy.mark_secret(stream.device, array)
     return await copy.to_device(stream, account, data, array)
@@ -126,7 +125,7 @@ async def pinned_empty(gpu: GpuContext, count: int, dtype: DTypeLike) -> host.Ho
     return await gpu._call(_pinned_empty, count, np.dtype(dtype))
 
 
-async def _pinned_empty(stream: Stream, count: int, dtype: np.dtype[Any]) -> host.HostArray:
+async def _pinned_empty(stream: OpQueue, count: int, dtype: np.dtype[Any]) -> host.HostArray:
     pinned, layout = stream.resources.pinned, layout_of((count,), dtype)
     block = await pinned.take(layout.nbytes, pinned.account)
     return host.pinned_array(stream.device, block, layout)
@@ -137,7 +136,7 @@ def describe(gpu: GpuContext, value: object) -> tuple[tuple[int, ...], int]:
     if isinstance(value, DeviceArray):
         return value.shape, value.dtype.itemsize
     stream = None if gpu.device.kind == "cpu" else exports.NO_ORDERING
-    layout = imports.borrow(gpu._stream.device, value, stream).layout
+    layout = imports.borrow(gpu._queue.device, value, stream).layout
     return layout.shape, layout.itemsize
 
 
@@ -156,12 +155,12 @@ def host_target(out: object) -> host.HostArray:
 
 
 def multiprocessors(gpu: GpuContext) -> int:
-    return gpu._stream.device.backend.multiprocessors
+    return gpu._queue.device.backend.multiprocessors
 
 
 def max_shared_bytes(gpu: GpuContext) -> int:
     """The most shared memory that a block can have."""
-    return _max_shared_bytes(gpu._stream.device.backend)
+    return _max_shared_bytes(gpu._queue.device.backend)
 
 
 @functools.cache
@@ -176,7 +175,7 @@ def memory_limit(gpu: GpuContext) -> int | None:
     for account in gpu._account.lineage():
         if account.reserved >= _LEAST_RESERVATION and account not in _turns:
             return account.reserved
-    return gpu._stream.resources.memory_limit
+    return gpu._queue.resources.memory_limit
 
 
 class Reserving:
@@ -191,7 +190,7 @@ class Reserving:
 
     @enable_ki_protection
     async def __aenter__(self) -> GpuContext:
-        gpu, stream = self._gpu, self._gpu._stream
+        gpu, stream = self._gpu, self._gpu._queue
         stream.check()
         with contextlib.suppress(GpuMemoryError):
             account = await stream.resources.memory.reserve(
@@ -205,7 +204,7 @@ class Reserving:
     async def __aexit__(self, *error: object) -> None:
         if self._reserved is not self._gpu:
             _turns.discard(self._reserved._account)
-            self._gpu._stream.resources.memory.release(self._reserved._account)
+            self._gpu._queue.resources.memory.release(self._reserved._account)
 
 
 async def launch_together(gpu: GpuContext, *calls: Call) -> None:
@@ -229,7 +228,8 @@ async def share(
     that is a number asks for so many bytes of output as a new `bytes`, which comes after the reply.
     Returns None, having done nothing, if the call is not of a kind that can share a launch.
     """
-    stream = gpu._stream
+    if not isinstance(stream := gpu._queue, Stream):
+        return None
     if (call := sharing.describe(stream, kernel, parameters, source, size, target, extra)) is None:
         return None
     in_reservation = gpu._account.parent is not None
@@ -238,12 +238,10 @@ async def share(
     try:
         if sharing.is_ordered(call):
             # Other tasks first queue what their calls depend on, which would else part those calls.
-            stream.calls += 1
+            stream.announce()
             await checkpoint()
         else:
             await checkpoint_if_cancelled()
-        if stream.congested or stream.staging.waiting or stream.lock.locked:
-            await stream.wait_in_line()
         try:
             place = stream.enqueue_nowait(sharing.join, call, True)
         except WouldBlock:
@@ -270,7 +268,7 @@ async def in_thread(gpu: GpuContext, fn: Callable[..., T], *args: object) -> T:
 
     Clean-up may need it after the context has been closed.
     """
-    resources = gpu._stream.resources
+    resources = gpu._queue.resources
     resources.health.check_thread()
     return await resources.workers.in_thread(resources.workers.copy_limiter, fn, *args)
 

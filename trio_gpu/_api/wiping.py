@@ -12,6 +12,7 @@ from .._backends import records
 from .._core.stream_state import Status
 from .._runtime.errors import BrokenGpuError
 from .._runtime.queueing import add_records
+from .._runtime.stream import Stream
 from .context import GpuContext
 
 
@@ -22,20 +23,20 @@ class WipedOnError:
     """
 
     def __init__(self, gpu: GpuContext, secret: DeviceArray) -> None:
-        self._stream, self._secret = gpu._stream, secret
+        self._queue, self._secret = gpu._queue, secret
 
     async def __aenter__(self) -> None:
         pass
 
     @enable_ki_protection
     async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        stream, secret = self._stream, self._secret
-        if kind is None or stream.state.status is not Status.OPEN:
+        stream, secret = self._queue, self._secret
+        if kind is None or not isinstance(stream, Stream) or stream.state.status is not Status.OPEN:
             return
         zeros = [records.fill(secret._address, b"\0", secret.nbytes)], (secret._block,)
         with contextlib.suppress(BrokenGpuError, trio.ClosedResourceError):
             try:
-                stream.enqueue_nowait(add_records, zeros, overflow=True)
+                stream.enqueue_now(add_records, zeros)
             except trio.WouldBlock:  # even the backlog of `launch_nowait` is full
                 with trio.CancelScope(shield=True):
                     await stream.enqueue(add_records, zeros)

@@ -15,7 +15,8 @@ from .._core.device_state import DeviceState
 from . import exports, indexing
 from .dtypes import unshared
 from .gaps import may_hide_fields
-from .layout import Layout, dimensions, layout_of, parse_dtype
+from .layout import Layout, layout_of
+from .shapes import dimensions, parse_dtype
 
 _Index = SupportsIndex | slice | EllipsisType | None
 

@@ -10,17 +10,14 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from .._core.blocks import Block
 from .._core.device_state import DeviceState
 from .._core.holds import is_held
-from .._core.pool import Block
 from .._core.stream_state import StreamState
 from . import dlpack, dtypes
 from .layout import Layout
+from .libraries import DEFAULT_STREAM
 
-#: CUDA's legacy default stream, as both DLPack and the CUDA Array Interface name it.
-DEFAULT_STREAM = 1
-#: Each thread's own default stream, which the legacy one waits for.
-PER_THREAD_STREAM = 2
 #: In place of a stream, asks a DLPack producer to order nothing.
 NO_ORDERING = -1
 

@@ -29,6 +29,20 @@ def has_gaps(dtype: DType) -> bool:
     return end < record.itemsize
 
 
+def field_ranges(dtype: DType, offset: int = 0) -> tuple[tuple[int, int], ...]:
+    """The start and the stop of each run of bytes in an item that its fields have."""
+    if not has_gaps(dtype):
+        return ((offset, offset + dtype.itemsize),)
+    record = dtype.base
+    fields = [(record.fields or {})[name][:2] for name in record.names or ()]
+    return tuple(
+        each
+        for item in range(offset, offset + dtype.itemsize, record.itemsize)
+        for field, start in fields
+        for each in field_ranges(field, item + start)
+    )
+
+
 def without_gaps(array: npt.NDArray[Any]) -> Iterator[npt.NDArray[Any]]:
     """Views that together have just the bytes of its fields."""
     if not has_gaps(array.dtype):

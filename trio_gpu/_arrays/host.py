@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import io
 import itertools
 import os
@@ -13,12 +12,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from .._core.blocks import Block
 from .._core.device_state import DeviceState
-from .._core.pool import Block
 from . import conversion, gaps, imports
 from .dtypes import check_dtype, check_no_objects, typestr, unshared
 from .exports import Lender
-from .layout import Layout, StridedLayout, raw_dtype
+from .layout import Layout
 from .mistakes import not_data
 
 HostArray = npt.NDArray[Any]
@@ -39,23 +38,6 @@ def array_at(
     return np.ndarray(shape, dtype, ADDRESS_SPACE, address - 1, strides)
 
 
-@functools.lru_cache(maxsize=4096)
-def staged_array(layout: Layout | StridedLayout, address: int) -> HostArray:
-    """Making an array takes longer than copying a small one, and the same places recur."""
-    dtype = raw_dtype(layout.dtype) if layout.is_record else layout.dtype
-    return array_at(address, layout.shape, dtype, layout.strides)
-
-
-def as_raw(array: HostArray) -> HostArray:
-    """The array as it is to be read, or written if it is our own: see `raw_dtype`."""
-    return array.view(raw_dtype(array.dtype)) if array.dtype.names else array
-
-
-def as_written(array: HostArray) -> HostArray:
-    """A caller's array as it is to be written: field by field, if it has gaps to leave alone."""
-    return array if array.dtype.names is None or gaps.has_gaps(array.dtype) else as_raw(array)
-
-
 def share_memory(first: HostArray, second: HostArray) -> bool:
     """Whether they have a byte in common. If that is too hard to tell, they are taken to.
 
@@ -70,6 +52,16 @@ def share_memory(first: HostArray, second: HostArray) -> bool:
         return True
 
 
+def check_arrays_apart(copied: HostArray, address: int, layout: Layout) -> None:
+    """The kernel would see them as two, and copying one back would undo the other's writes."""
+    if share_memory(copied, array_at(address, layout.shape, layout.dtype, layout.strides)):
+        raise ValueError(
+            "a NumPy array, which is copied to the device, shares memory with an array that the "
+            "device uses in place, and one of them is written: pass both as the same kind of "
+            "array, or pass a `.copy()`"
+        )
+
+
 def check_items_apart(array: HostArray) -> None:
     """For an array to be written. On the device its items are apart, and would undo each other."""
     if _items_overlap(array.shape, array.strides, array.itemsize):
@@ -79,7 +71,6 @@ def check_items_apart(array: HostArray) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1024)
 def _items_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """Only the distance between two items matters, so one of them may be first on its axis."""
     rest = array_at(1, shape, f"V{itemsize}", tuple(map(abs, strides)))  # it is never read
@@ -101,14 +92,19 @@ def pinned_array(device: DeviceState, block: Block, layout: Layout) -> HostArray
     return np.ndarray(layout.shape, unshared(layout.dtype), np.asarray(lender))
 
 
-def pinned_block(device: DeviceState, array: HostArray) -> object | None:
-    """The block behind an array, if the device can copy that array directly."""
+def pinned_owner(device: DeviceState, array: HostArray) -> object | None:
+    """The block behind an array that lies in this device's pinned memory."""
     base: Any = array.base
     while base is not None:
         if type(base) is _Pinned:
-            return base.owner if base.device is device and array.flags.c_contiguous else None
+            return base.owner if base.device is device else None
         base = base.obj if type(base) is memoryview else getattr(base, "base", None)
     return None
+
+
+def pinned_block(device: DeviceState, array: HostArray) -> object | None:
+    """The same, if the device can copy that array directly."""
+    return pinned_owner(device, array) if array.flags.c_contiguous else None
 
 
 def needs_converting(data: Any) -> bool:
@@ -220,7 +216,7 @@ def _other_view(data: Any, name: str, any_dtype: bool) -> HostArray:
     # Packing it here could take long. Whoever copies it does that, in a thread if need be.
     items = np.asarray(view)
     check_no_objects(items.dtype)
-    return items.view(np.uint8 if view.itemsize == 1 else raw_dtype(items.dtype))
+    return items.view(np.uint8 if view.itemsize == 1 else f"V{items.itemsize}")
 
 
 def _dlpack_view(data: Any, any_dtype: bool) -> HostArray:

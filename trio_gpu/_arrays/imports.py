@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 from collections.abc import Iterable
@@ -14,39 +13,22 @@ from numpy.lib.format import descr_to_dtype
 from .._core.device_state import DeviceState
 from . import conversion, dlpack
 from .device_array import DeviceArray
-from .dtypes import NARROW_FLOATS, stand_in, stands_for
-from .exports import DEFAULT_STREAM, NO_ORDERING, PER_THREAD_STREAM
-from .layout import StridedLayout, strided_layout_of
+from .exports import NO_ORDERING
+from .layout import Foreign, Layout, strided_layout_of
+from .libraries import (
+    DEFAULT_STREAM,
+    borrow_from_library,
+    from_cupy,
+    from_tensor,
+    library_of,
+    on_any_thread,
+)
 
 #: The version of the CUDA Array Interface that can name a stream, and the latest.
 _WITH_STREAMS = 3
-_NARROW_FLOAT_NAMES = {dtype.name for dtype in NARROW_FLOATS.values()}
-_NOT_DENSE = (
-    "only plain dense tensors can be used: convert it with `.to_dense()` or `.dequantize()`"
-)
 
 
-class Foreign:
-    """Queued work refers to this, and this to the array's owner."""
-
-    __slots__ = ("address", "layout", "owner", "stream")
-
-    def __init__(
-        self, owner: object, address: int, layout: StridedLayout, stream: int | None
-    ) -> None:
-        self.owner, self.address, self.layout = owner, address, layout
-        #: The producer's stream, if our work has yet to be ordered after it.
-        self.stream = stream
-
-    def dtype(self) -> np.dtype[Any]:
-        """For making one of our arrays, or one of NumPy's, from it."""
-        if name := stands_for(self.layout.dtype):
-            bits = 8 * self.layout.itemsize
-            raise TypeError(
-                f"this array's dtype, {name}, is neither NumPy's nor a bfloat16 or a float8: "
-                f"convert it with its own library, or pass its bits with `.view(torch.int{bits})`"
-            )
-        return self.layout.dtype
+__all__ = ["Foreign", "borrow_from_library", "from_tensor"]
 
 
 class Keepsake:
@@ -64,27 +46,13 @@ class _Unpooled(Foreign):
     __slots__ = ("device",)
 
     def __init__(
-        self, owner: object, address: int, layout: StridedLayout, stream: int, device: DeviceState
+        self, owner: object, address: int, layout: Layout, stream: int, device: DeviceState
     ) -> None:
         super().__init__(owner, address, layout, stream)
         self.device = device
 
     def __del__(self) -> None:
         self.device.dropped.append(self.owner)
-
-
-@functools.lru_cache(maxsize=256)
-def library_of(cls: type) -> str:
-    """Which of the libraries that we know an array's class belongs to."""
-    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    if "torch" in packages and issubclass(cls, sys.modules["torch"].Tensor):
-        return "torch"
-    if "cupy" in packages and issubclass(cls, sys.modules["cupy"].ndarray):
-        return "cupy"
-    if not packages.isdisjoint(("jax", "jaxlib")) and hasattr(cls, "__dlpack__"):
-        return "jax"
-    is_numbas = not packages.isdisjoint(("numba", "numba_cuda_mlir"))
-    return "numba" if is_numbas and hasattr(cls, "__cuda_array_interface__") else ""
 
 
 def is_jax_array(value: Any) -> bool:
@@ -133,24 +101,13 @@ def _elsewhere(device: DeviceState, where: str) -> ValueError:
     )
 
 
-def borrow_from_library(device: DeviceState, value: Any) -> Foreign | None:
-    """A PyTorch tensor or a CuPy array on this GPU. For anything else, ask `lives_on`."""
-    library, info = library_of(value.__class__), device.info
-    if info.kind == "cuda":
-        if library == "torch" and value.is_cuda and value.get_device() == info.index:
-            return from_tensor(value)
-        if library == "cupy" and value.data.device_id == info.index:
-            return _from_cupy(value, info.index)
-    return None
-
-
 def borrow(device: DeviceState, value: Any, stream: int | None) -> Foreign:
     """For a value that `lives_on` the device. `stream` is ours, for producers that order it."""
     library = library_of(value.__class__)
     if library == "torch":
         return from_tensor(value)
     if library == "cupy":
-        return _from_cupy(value, device.info.index)
+        return from_cupy(value, device.info.index)
     if library == "jax":
         # Its interface says nothing of the work that is still computing it. Nor does its DLPack
         # know of `NO_ORDERING`, or say that the array must not be written.
@@ -176,7 +133,7 @@ def borrow(device: DeviceState, value: Any, stream: int | None) -> Foreign:
     layout = strided_layout_of(
         _ints(interface["shape"]), None if strides is None else _ints(strides), dtype, readonly
     )
-    producer = _on_any_thread(int(interface.get("stream") or DEFAULT_STREAM))
+    producer = on_any_thread(int(interface.get("stream") or DEFAULT_STREAM))
     return _Unpooled(value, address, layout, producer, device)
 
 
@@ -202,13 +159,8 @@ def _is_bytes(value: Any, dtype: np.dtype[Any]) -> bool:
 
 
 def _ints(numbers: Iterable[Any]) -> tuple[int, ...]:
-    """NumPy's integers could overflow, and would reach other arrays through a cached layout."""
+    """NumPy's integers could overflow, and a layout multiplies them."""
     return tuple(map(operator.index, numbers))
-
-
-def _on_any_thread(stream: int) -> int:
-    """It may be another thread that waits for it, to which "my own stream" means another."""
-    return DEFAULT_STREAM if stream == PER_THREAD_STREAM else stream
 
 
 def streams_of_caller(device: DeviceState, args: Iterable[Any]) -> list[tuple[int, object]]:
@@ -219,62 +171,15 @@ def streams_of_caller(device: DeviceState, args: Iterable[Any]) -> list[tuple[in
         streams[torch._C._cuda_getCurrentRawStream(device.info.index) or DEFAULT_STREAM] = None
     if (cupy := sys.modules.get("cupy")) is not None and hasattr(cupy, "cuda"):
         current = cupy.cuda.get_current_stream(device.info.index)
-        streams[_on_any_thread(current.ptr or DEFAULT_STREAM)] = current
+        streams[on_any_thread(current.ptr or DEFAULT_STREAM)] = current
     for value in args:
         # Arrays of other libraries may have a stream of their own. Ours would be lent if asked.
         cls: Any = type(value)
         known = library_of(cls) in ("torch", "cupy", "jax") or cls is DeviceArray
         if not known and hasattr(cls, "__cuda_array_interface__"):
             stream = value.__cuda_array_interface__.get("stream") or DEFAULT_STREAM
-            streams[_on_any_thread(int(stream))] = value
+            streams[on_any_thread(int(stream))] = value
     return list(streams.items())
-
-
-def _from_cupy(array: Any, index: int) -> Foreign:
-    """What its array interface would say, without the cost of building that."""
-    dtype, current = array.dtype, sys.modules["cupy"].cuda.get_current_stream(index)
-    layout = strided_layout_of(array.shape, array.strides, dtype, False)
-    producer = _on_any_thread(current.ptr or DEFAULT_STREAM)
-    # A stream that is dropped is destroyed, and we may be late in asking about this one.
-    return Foreign((array, current), array.data.ptr, layout, producer)
-
-
-def from_tensor(tensor: Any) -> Foreign:
-    """PyTorch's array interface names no stream, and its DLPack costs more than a launch."""
-    try:
-        layout = _tensor_layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.layout)
-    except (RuntimeError, TypeError):  # nested and compressed tensors have no plain strides
-        raise TypeError(_NOT_DENSE) from None
-    if tensor.is_neg() or tensor.is_conj():
-        raise TypeError("this tensor is a lazy view: pass `t.resolve_conj().resolve_neg()`")
-    if not (address := tensor.data_ptr()) and layout.size:
-        raise TypeError(
-            f"this {type(tensor).__name__} has no memory of its own: pass the plain tensor that "
-            "holds its values"
-        )
-    # The storage, since `t.data = ...` or `t.set_()` would take it from under the tensor.
-    return Foreign(tensor.untyped_storage(), address, layout, tensor_stream(tensor))
-
-
-def tensor_stream(tensor: Any) -> int | None:
-    index = tensor.get_device()
-    if index < 0:
-        return None
-    return sys.modules["torch"]._C._cuda_getCurrentRawStream(index) or DEFAULT_STREAM
-
-
-@functools.lru_cache(maxsize=4096)
-def _tensor_layout(
-    shape: Any, steps: tuple[int, ...], torch_dtype: Any, kind: Any
-) -> StridedLayout:
-    name = str(torch_dtype).removeprefix("torch.")
-    if str(kind) != "torch.strided" or name.startswith("q"):
-        raise TypeError(_NOT_DENSE)
-    itemsize = torch_dtype.itemsize
-    is_known = isinstance(getattr(np, name, None), type) or name in _NARROW_FLOAT_NAMES
-    dtype = np.dtype(name) if is_known else stand_in(name, itemsize)
-    strides = tuple(step * itemsize for step in steps)
-    return StridedLayout(tuple(shape), strides, dtype, itemsize, False)
 
 
 def from_host_dlpack(value: Any) -> Foreign:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from .layout import Layout, StridedLayout
+from .layout import Layout, strided_layout_of
 from .mistakes import check_awaited
 
 
@@ -32,7 +32,7 @@ def select(layout: Layout, index: object) -> tuple[int, tuple[int, ...]]:
             offset += item % length * stride
         else:
             raise IndexError(f"index {item} is out of range for axis {axis}, of length {length}")
-    view = StridedLayout(tuple(shape), tuple(strides), layout.dtype, layout.itemsize, False)
+    view = strided_layout_of(tuple(shape), tuple(strides), layout.dtype, False)
     if not view.contiguous:
         raise ValueError(
             f"a DeviceArray is contiguous, and this view of a {layout.shape} array would not be: "

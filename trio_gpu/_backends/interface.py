@@ -19,8 +19,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
+from .._native.queues import Queue
 from .records import WAIT_STREAM, LaunchConfig, command
 
 #: Calls a function in another thread, which has the given name.
@@ -73,33 +74,18 @@ class BuiltGraph(Protocol):
     def handle(self) -> int: ...
 
 
-class BackendStream(ABC):
+class BackendStream(Queue, ABC):
     """An ordered stream of work. Every method is quick. Any thread may ask about its progress."""
 
     #: The stream as DLPack and the CUDA Array Interface name it; None where there are no streams.
     handle: int | None = None
 
     @abstractmethod
-    def submit(self, work: bytes, background: bool) -> int:
-        """Queue some records, and return a receipt for `query`. One thread at a time may.
+    def explain(self, result: int, *, is_refusal: bool) -> NoReturn:
+        """Raise for an error of the driver's. A refusal's work can still be taken back."""
 
-        With `background`, another thread may be the one to tell the driver, a moment later.
-        Without, a record that the driver will not take is a `Refusal`.
-        """
-
-    def flush(self) -> None:  # noqa: B027
-        """Return when the driver has all that has been submitted. Never raises."""
-
-    def block_until_room(self) -> None:  # noqa: B027
+    def block_until_room(self) -> None:
         """The caller is about to submit more than its share, and would rather block than not."""
-
-    @abstractmethod
-    def query(self, event: int, receipt: int) -> bool:
-        """Whether the work before an event is done. Event 0 stands for the end of the stream."""
-
-    @abstractmethod
-    def idle(self) -> bool:
-        """Whether nothing is running or will run, be it done or lost in a fault. Never raises."""
 
     def wait_record(self) -> bytes:
         """With which another stream of ours waits for its present work, where there is no event."""
@@ -114,7 +100,7 @@ class BackendStream(ABC):
     def numba_stream(self) -> Any:
         """Once `become_blocking` has been called."""
 
-    def become_blocking(self) -> None:  # noqa: B027
+    def become_blocking(self) -> None:
         """From now on, it and the default stream wait for each other, as numba's streams do.
 
         That changes its `handle`. It counts as a call of `submit`.

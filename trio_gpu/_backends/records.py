@@ -4,7 +4,7 @@ Every record starts with its kind and its size in bytes, a multiple of 8. A laun
 function, the `LaunchConfig`, and the size of the kernel's parameters, which follow as they would
 lie in a C struct. Every other kind has four 8-byte operands, named beside it below.
 
-`cuda/submitter.ll` reads the same layout.
+`_native/records.pxd` has the same layout.
 """
 
 from __future__ import annotations
@@ -26,6 +26,10 @@ WAIT_EVENT = 8  # event, whose own record has been submitted
 WAIT_STREAM = 9  # another stream, whose present work comes first
 WAIT_VALUE = 10  # address of 4 pinned bytes, the least value to wait for
 NOTIFY = 11  # eventfd to add 1 to; after a fault, that never happens
+# These go no further than the stream's queue.
+HOST_UPLOAD = 12  # a `HostCopy`'s state, whether it guards the next launch, bytes
+HOST_DOWNLOAD = 13  # likewise
+WAIT_QUEUE = 14  # another queue's state, the receipt that it must have submitted
 
 _PREFIX = struct.Struct("<II")
 _COMMAND = struct.Struct("<II4Q")
@@ -62,13 +66,6 @@ download = partial(struct.Struct("<II3Q8x").pack, DOWNLOAD, 40)
 
 def fill(target: int, pattern: bytes, repeats: int) -> bytes:
     return command(FILL, target, int.from_bytes(pattern, "little"), repeats, len(pattern))
-
-
-def launch_header(kind: int, function: int, config: LaunchConfig, parameter_bytes: int) -> bytes:
-    """To be followed by the parameters, and then by padding to a multiple of 8 bytes."""
-    size = LAUNCH_HEADER_BYTES + parameter_bytes + -parameter_bytes % 8
-    grid, block, shared_bytes = config
-    return _LAUNCH.pack(kind, size, function, *grid, *block, shared_bytes, parameter_bytes)
 
 
 def decode(records: bytes) -> Iterator[Launch | Command]:

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._core.plan import Axes
+from .._core.parameters import Axes
 from . import writes
 
 #: PTX's special registers. With an "n", one is a size and not a position.

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._arrays.dtypes import NARROW_FLOAT_TYPES
-from .._arrays.layout import Layout, StridedLayout
+from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.plan import Axes, LaunchPlan, Parameter
+from .._core.parameters import Axes, Parameter
+from .._core.plan import LaunchPlan
 from .interface import Kernel, Load, RecordOf, TupleOf, require_gpu
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class CKernel(Kernel):
         return tuple([self._kind(index, each) for index, each in enumerate(descriptions)])
 
     def _kind(self, index: int, description: Any) -> Hashable:
-        if type(description) in (Layout, StridedLayout, RecordOf):
+        if type(description) in (ArrayType, RecordOf):
             return _ARRAY
         if description is NoneType:
             return None
@@ -116,7 +117,7 @@ class CKernel(Kernel):
                 )
         configure = partial(self._check_grid, loaded.cluster) if any(loaded.cluster) else None
         return LaunchPlan(
-            self.name, loaded.function, parameters, len(kinds), axes=self._axes, configure=configure
+            self.name, loaded.function, parameters, axes=self._axes, configure=configure
         )
 
     def _check_grid(self, cluster: tuple[int, ...], config: LaunchConfig) -> LaunchConfig:

@@ -21,7 +21,7 @@ from cupy._core import core, raw
 from cupy.cuda import compiler
 
 from .._core.device_state import DeviceState
-from .._core.plan import Axes
+from .._core.parameters import Axes
 from . import axes, ptx
 from .c_abi import CKernel
 from .interface import Kernel

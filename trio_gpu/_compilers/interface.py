@@ -4,7 +4,7 @@ Each argument has a *description*: all that is known of it but its value. It is 
 cheaper to make and look up than a compiler's own types.
 
     a scalar       its class, or for a date, a time or a record passed by value, its dtype
-    an array       its `Layout` or `StridedLayout`
+    an array       its `ArrayType`
     a record       `RecordOf`
     a tuple        `TupleOf`
     an enum        `EnumOf`
@@ -18,6 +18,7 @@ values too sums up what it sees there as a *variant*, and its signature is then 
 
 from __future__ import annotations
 
+import enum
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -35,6 +36,8 @@ from .releases import ReleaseCheck
 
 class RecordOf(NamedTuple):
     dtype: np.dtype[Any]
+    #: It tells apart dtypes that are equal but need different code, as with `align=True`.
+    item: Hashable = None
 
 
 class TupleOf(NamedTuple):
@@ -62,6 +65,13 @@ class Hinted(NamedTuple):
     write_back: bool
 
 
+class Depends(enum.Enum):
+    """Which part of a launch's configuration some machine code is compiled for."""
+
+    ON_BLOCK = enum.auto()
+    ON_CONFIG = enum.auto()
+
+
 class LaunchContext(Protocol):
     """What `Kernel.adapt` may ask of the launch."""
 
@@ -77,10 +87,8 @@ class LaunchContext(Protocol):
 
 #: Makes compiled code ready to launch. Exclusive.
 Load = Callable[[], LaunchPlan]
-#: From a call's values, where each array is still an object, to its variant. Quick.
+#: From a call's values to its variant. Quick.
 Variant = Callable[[Sequence[Any]], Hashable]
-#: From such an array to a number that is a multiple of 16 only if its address will be.
-Address = Callable[[Any], int]
 
 #: The modules that define `cuda.In`, `cuda.Out` and `cuda.InOut`.
 _HINTS = "numba.cuda.args", "numba_cuda_mlir.numba_cuda.args"
@@ -117,6 +125,8 @@ class Kernel(ABC):
         self.sensitive: set[Hashable] = set()
         #: Those that have passed `check_signature`.
         self.checked: set[Hashable] = set()
+        #: What launches have worked out, by their descriptions. See `_ops.binding`.
+        self.forms: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
         self._loading = threading.Lock()
 
@@ -124,8 +134,8 @@ class Kernel(ABC):
     def signature(self, descriptions: Sequence[Hashable]) -> Hashable:
         """What decides which machine code runs. Quick."""
 
-    def variant(self, signature: Any, addresses: Sequence[Address | None]) -> Variant | None:
-        """For a kernel that is compiled for its values. `addresses` has an item for each value."""
+    def variant(self, signature: Any) -> Variant | None:
+        """For a kernel that is compiled for its values."""
         return None
 
     def check_signature(self, signature: Any) -> None:  # noqa: B027
@@ -138,9 +148,14 @@ class Kernel(ABC):
     def _compile(self, signature: Any, config: LaunchConfig | None) -> tuple[Load, bool]:
         """Slow. Also says whether the code is for that configuration alone."""
 
+    def depends_on(self, signature: Hashable) -> Depends | None:
+        return Depends.ON_CONFIG if signature in self.sensitive else None
+
     def key(self, signature: Hashable, config: LaunchConfig | None) -> Hashable:
         """It can change once, when the signature is first compiled."""
-        return signature, config if signature in self.sensitive else None
+        if config is None or (depends := self.depends_on(signature)) is None:
+            return signature, None
+        return signature, config.block if depends is Depends.ON_BLOCK else config
 
     def unwrap(self, argument: Any) -> Hinted | None:
         """numba's wrappers of arrays serve for every kind of kernel."""
@@ -181,7 +196,6 @@ class Kernel(ABC):
             recompile()
             # This function keeps `self`, and so the old code, alive for launches that are queued.
             self.device.kernels.pop(dispatcher, None)
-            self.device.bindings.clear()
 
         dispatcher.recompile = recompile_and_forget
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import itertools
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,10 +29,11 @@ from numba_cuda_mlir.tools import resolve_gpu_target
 
 from .._arrays.dtypes import stands_for
 from .._arrays.exports import numba_item_type
-from .._arrays.layout import Layout, StridedLayout
+from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.plan import Axes, ExceptionReport, LaunchPlan
+from .._core.parameters import Axes, ExceptionReport
+from .._core.plan import LaunchPlan
 from . import axes, ptx
 from .interface import Adapted, EnumOf, Kernel, Load, RecordOf, TupleOf
 from .mlir_twins import Twins
@@ -163,8 +163,6 @@ class MlirKernel(Kernel):
             self.name,
             function,
             arguments.parameters,
-            arguments.values,
-            arguments.constants,
             report=report,
             configure=self._check_shared_bytes if sized else None,
             **facts,
@@ -208,8 +206,8 @@ def _axes(compiled: Any) -> Axes | None:
 
 def _kind(description: Any) -> Hashable:
     cls = type(description)
-    if cls is Layout or cls is StridedLayout:
-        aligned = array_is_aligned(description.dtype, 0, description.strides)
+    if cls is ArrayType:
+        aligned = array_is_aligned(description.dtype, 0, (description.stride_alignment,))
         return _ArrayKind(abi.kind_of(description), aligned)
     if cls is TupleOf:
         return TupleOf(description.cls, tuple(map(_kind, description.items)))
@@ -267,17 +265,13 @@ class _Arguments:
     def __init__(self, kinds: Sequence[Any], argtypes: Sequence[Any]) -> None:
         leaves = abi.leaves(kinds, argtypes)
         self.parameters = Parameters()
-        #: For each array: which value it is, and the bytes that its strides count in.
-        self._arrays: list[tuple[int, int]] = []
-        self.values = len(leaves)
-        constants, add = itertools.count(self.values), self.parameters.add
+        add = self.parameters.add
         for source, (kind, argtype) in enumerate(leaves):
             if isinstance(argtype, types.Array):
-                self._arrays.append((source, ArrayStorageLayout(argtype).unit_bytes))
                 for part in (source, source, None):
                     add("Q", part)
-                for _ in range(2 * argtype.ndim):
-                    add("q", next(constants))
+                unit = ArrayStorageLayout(argtype).unit_bytes
+                self.parameters.add_axes(source, argtype.ndim, unit)
             elif isinstance(argtype, types.Record | types.CPointer):
                 add("Q", source)
             elif isinstance(argtype, types.Complex):
@@ -286,13 +280,6 @@ class _Arguments:
             else:
                 [(format, convert)] = abi.scalar(types, argtype, exact=_type(kind) == argtype)
                 add(format, source, convert)
-
-    def constants(self, layouts: Sequence[Any]) -> list[int]:
-        constants: list[int] = []
-        for source, unit in self._arrays:
-            layout = layouts[source]
-            constants += *layout.shape, *(stride // unit for stride in layout.strides)
-        return constants
 
 
 def _bytes_as(dtype: np.dtype[Any], value: Any) -> bytes:

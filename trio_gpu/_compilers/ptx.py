@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.plan import Axes, Parameter
+from .._core.parameters import Axes, Parameter, Part
 from . import axes
 from .writes import traced_back
 
@@ -43,7 +43,13 @@ def facts(ptx: str | None, parameters: Sequence[Parameter]) -> dict[str, Any]:
         return {}
     code = _NOISE.sub("", ptx)
     indices = written_parameters(code)
-    written = None if indices is None else {parameters[index].source for index in indices}
+    written = (
+        None
+        if indices is None
+        else {
+            each.source for each in map(parameters.__getitem__, indices) if each.part is Part.VALUE
+        }
+    )
     return {"written": written, "most_accesses": most_accesses(code)}
 
 

@@ -33,12 +33,12 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITCallable, JITFunction
 
 from .._arrays.dtypes import NARROW_FLOAT_TYPES, stands_for
-from .._arrays.layout import Layout, StridedLayout
+from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.plan import LaunchPlan
 from . import ptx
-from .interface import Address, EnumOf, Kernel, Load, TupleOf, Variant, require_gpu
+from .interface import Depends, EnumOf, Kernel, Load, TupleOf, Variant, require_gpu
 from .parameters import Convert, Parameters, half_bits, single
 from .releases import BY_HAND, ReleaseCheck
 
@@ -151,7 +151,7 @@ class TritonKernel(Kernel):
 
     def _kind(self, description: Any) -> Hashable:
         cls = type(description)
-        if cls is Layout or cls is StridedLayout:
+        if cls is ArrayType:
             name = stands_for(description.dtype) or description.dtype.name
             if name not in type_canonicalisation_dict:
                 raise TypeError(f"Triton kernels cannot take dtype {name}: convert it first")
@@ -163,13 +163,9 @@ class TritonKernel(Kernel):
             return kind
         raise TypeError("Triton kernels take no records, dates or times: pass arrays and numbers")
 
-    def variant(self, signature: Any, addresses: Sequence[Address | None]) -> Variant:
+    def variant(self, signature: Any) -> Variant:
         pairs = zip(self._positional, signature, strict=False)
         rules = [rule for parameter, kind in pairs for rule in self._rules(parameter, kind)]
-        rules = [
-            rule if address is None else partial(_at_address, rule, address)
-            for rule, address in zip(rules, addresses, strict=True)
-        ]
         function, is_tuned, knobs = self._function, self._tuner is not None, triton.knobs.runtime
         debug = self._options.get("debug", function.debug)
 
@@ -226,9 +222,9 @@ class TritonKernel(Kernel):
             )
         yield rule
 
-    def key(self, signature: Hashable, config: LaunchConfig | None) -> Hashable:
+    def depends_on(self, signature: Hashable) -> Depends:
         """The block is the number of warps that it is compiled for."""
-        return signature, config and config.block
+        return Depends.ON_BLOCK
 
     def check_request(self, config: LaunchConfig) -> None:
         if config.block not in [(_WARP << power, 1, 1) for power in range(6)]:
@@ -319,9 +315,8 @@ class TritonKernel(Kernel):
             self.name,
             function,
             source.parameters,
-            source.values,
-            lambda layouts: source.defaults,
             configure=configure,
+            is_configured_once=True,
             **facts,
         )
 
@@ -333,10 +328,6 @@ def _settings_of(configs: Sequence[Any]) -> list[Any]:
 def _class_of(kind: Any) -> type:
     cls: type = kind if isinstance(kind, type) else kind.cls
     return cls
-
-
-def _at_address(rule: _Rule, address: Address, array: Any) -> _Specialization:
-    return rule(address(array))
 
 
 def _multiple(type_name: str, align: bool, number: Any) -> _Specialization:
@@ -440,9 +431,7 @@ class _Source:
         #: Both by path: the number of an argument, and then places in tuples.
         self._constants: dict[tuple[int, ...], Any] = {}
         self._attributes: dict[tuple[int, ...], Any] = {}
-        self.parameters, self.values = Parameters(), len(variant)
-        #: The plan's constants: the parameters for which the call gives no value.
-        self.defaults: list[Any] = []
+        self.parameters = Parameters()
         self._unread = enumerate(variant)
 
     def add_given(self, parameter: Any, kind: Any) -> None:
@@ -475,8 +464,7 @@ class _Source:
         self._types[parameter.name] = specialization[0]
         if passed := self._declare((parameter.num,), specialization):
             format, convert = passed
-            self.parameters.add(format, None if value is None else self.values + len(self.defaults))
-            self.defaults.append(convert(value) if convert else value)
+            self.parameters.add(format, None, constant=convert(value) if convert else value)
 
     def _declare(
         self, path: tuple[int, ...], specialization: _Specialization

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from .._backends import discovery
 from .._backends.interface import Backend, StartThread
+from .._native import copies
+from .blocks import Block
 from .driver_lock import DriverLock
 from .dropped_exports import DroppedExports
 from .events import EventPool
 from .holds import Hold
 from .markers import Marker
 from .poller import EventPoller
-from .pool import Block, Pool
+from .pool import Pool
 from .stream_state import StreamState
 from .trimmer import Trimmer
 
@@ -25,6 +27,9 @@ class DeviceState:
 
     def __init__(self, backend: Backend, start_thread: StartThread) -> None:
         self.backend, self.info = backend, backend.info
+        #: Its index if it is a GPU, and otherwise -1.
+        self.gpu = self.info.index if self.info.kind == "cuda" else -1
+        copies.set_up(backend.cores)
         self.lock = DriverLock()
         self.poller = EventPoller(start_thread)
         self.trimmer = Trimmer(self)
@@ -34,8 +39,6 @@ class DeviceState:
         self.timing_events = EventPool(backend, timing=True)
         #: For each of the users' kernels, its compiler's record of it. See `_compilers`.
         self.kernels: dict[object, Any] = {}
-        #: What launches have worked out for calls that look alike. See `_ops.binding`.
-        self.bindings: dict[Hashable, Any] = {}
         #: The name of each loaded function, by its handle.
         self.function_names: dict[int, str] = {}
         #: Every stream that may have work, and those among them that are shared.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 
-from .commands import Callback, CommandBuffer, Dependency
+from .commands import CommandBuffer
+from .dependencies import Callback, Dependency
 from .stream_state import StreamState
 from .submission import Submission
 

@@ -18,9 +18,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from .._backends.interface import Memory
-from .accounts import Account
+from .blocks import ALIGNMENT, Block, Segment, Span
 
-ALIGNMENT = 256
 SEGMENT = 64 << 20
 #: Larger spans get a segment to themselves, so that no small array keeps a large segment alive.
 LARGE = SEGMENT // 2
@@ -35,59 +34,6 @@ def span_size(nbytes: int) -> int:
         return -(-nbytes // _PAGE) * _PAGE
     step = 1 << ((nbytes - 1).bit_length() - 3) if nbytes > 4 * ALIGNMENT else ALIGNMENT
     return -(-nbytes // step) * step or ALIGNMENT
-
-
-class Segment:
-    """One allocation of the driver's."""
-
-    __slots__ = ("address", "age", "for_small_spans", "size", "used")
-
-    def __init__(self, address: int, size: int, for_small_spans: bool) -> None:
-        self.address, self.size, self.for_small_spans = address, size, for_small_spans
-        #: The bytes of it that are in blocks.
-        self.used = 0
-        #: How many calls of `Pool.age` in a row have found it unused since the call before.
-        self.age = 0
-
-
-class Span:
-    __slots__ = ("address", "secret", "segment", "size", "spares")
-
-    def __init__(self, address: int, size: int, segment: Segment, spares: list[Span]) -> None:
-        self.address, self.size, self.segment, self.spares = address, size, segment, spares
-        self.secret = False
-
-
-class Block:
-    """A span in use. Arrays and queued work refer to it, and the last to let go releases it."""
-
-    __slots__ = ("account", "address", "nbytes", "on_drop", "span")
-
-    def __init__(self, span: Span, nbytes: int, account: Account) -> None:
-        self.span, self.address, self.nbytes, self.account = span, span.address, nbytes, account
-        self.on_drop: Callable[[Block], None] | None = None
-        span.segment.used += span.size
-        account.add(nbytes)
-
-    def defer_free_by(self, inherit: Callable[[Block], None]) -> None:
-        """Work that we cannot see may use the memory, so when dropped it passes to `inherit`."""
-        self.on_drop = inherit
-
-    def mark_secret(self) -> None:
-        """What it holds must never be seen by the memory's next user."""
-        self.span.secret = True
-
-    def __del__(self) -> None:
-        # Trio keeps Ctrl-C out of every function of this name.
-        span = self.span
-        if self.on_drop is None:
-            span.spares.append(span)
-        else:
-            self.on_drop(Block(span, self.nbytes, self.account))
-        segment = span.segment
-        segment.age = 0
-        segment.used -= span.size
-        self.account.add(-self.nbytes)
 
 
 class Pool:
@@ -166,7 +112,7 @@ class Pool:
         if spans:
             self.memory.wipe([(address, size) for size, address, _ in _merged(_as_holes(spans))])
         for span in spans:
-            span.secret = False
+            span.mark_wiped()
 
     def merge(self) -> None:
         """Turn spares back into holes. Slow; the lock is not held for the zeroing or sorting."""
@@ -225,7 +171,7 @@ class Pool:
     def age(self) -> None:
         """For whoever gives memory back to call at regular times."""
         for segment in self._segments.copy().values():
-            segment.age = 0 if segment.used else segment.age + 1
+            segment.grow_older()
 
     def surplus(self, keep: int, age: int) -> list[Segment]:
         """The unused segments of at least that age, but for `keep` small ones."""

@@ -19,7 +19,7 @@ from __future__ import annotations
 import struct
 
 from .._arrays.host import ADDRESS_SPACE
-from .._core.pool import Block
+from .._core.blocks import Block
 
 PARAMETER_BYTES, REPLY_BYTES, FIRST_ENTRY = 64, 32, 16
 _ENTRY, _COUNT = struct.Struct(f"<{PARAMETER_BYTES}s6Q"), struct.Struct("<I")

@@ -5,7 +5,6 @@ New arrays are counted in `account`, so that they draw on a fork's reservation.
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,16 +19,16 @@ from .._arrays.host import HostArray
 from .._arrays.layout import Layout, layout_of
 from .._arrays.mistakes import check_awaited
 from .._backends.records import COPY, command
-from .._core.accounts import Account
+from .._core.blocks import Account, Block
 from .._core.commands import CommandBuffer
 from .._core.device_state import DeviceState
-from .._core.pool import Block, Pool
-from .._runtime.errors import NotReady
+from .._core.pool import Pool
 from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
-from . import host_copies, strided, transfer
+from . import strided, transfer
 from .arguments import wrong_device
 from .fill import fill, item_bytes
+from .staged import INLINE, Copies, host_end_of
 
 _BYTE = np.dtype(np.uint8)
 #: Another library's array may be a view of anything, so it counts as a view of bytes.
@@ -74,7 +73,7 @@ async def pinned_empty(queue: OpQueue, layout: Layout) -> HostArray:
     pinned, pool = queue.resources.pinned, queue.device.pinned
     block = await pinned.take(layout.nbytes, pinned.account)
     queue.check()
-    if block.nbytes <= host_copies.INLINE:
+    if block.nbytes <= INLINE:
         pool.wipe([block.span])
     else:
         await _wipe(queue, pool, block)
@@ -188,25 +187,9 @@ def _check_size(source: Any, out: Any) -> None:
         raise ValueError(f"`out` must have the data's {source.nbytes} bytes, but has {out.nbytes}")
 
 
-def _is_small(queue: OpQueue, source: HostArray) -> bool:
-    if not 0 < source.nbytes <= host_copies.INLINE:
-        return False
-    return source.base is None or host.pinned_block(queue.device, source) is None
-
-
-def to_device_nowait(queue: OpQueue, account: Account, data: HostArray) -> DeviceArray:
-    """Upload a small array to a new one, or raise `trio.WouldBlock` having done nothing."""
-    layout = layout_of(data.shape, data.dtype)
-    if not _is_small(queue, data):
-        raise NotReady
-    if (block := queue.resources.memory.take_nowait(layout.nbytes, account)) is None:
-        raise NotReady
-    target = DeviceArray(queue.device, block, block.address, layout)
-    queue.enqueue_nowait(transfer.small_upload, (target, layout, data))
-    return target
-
-
 async def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> DeviceArray:
+    if type(data) is np.ndarray and out is None:
+        return await _upload(queue, account, data, layout_of(data.shape, data.dtype))
     target = None if out is None else await borrow(queue, account, out, writable=True)
     if target is None or not (target._may_hide_fields() and target.size):
         return await _to_device(queue, account, data, target)
@@ -236,16 +219,31 @@ async def _to_device(
     as_bytes = isinstance(data, bytes) or (not is_scalar and host.is_bytes_like(data))
     if target is None:
         flat = as_bytes and not is_scalar
-        ours = layout_of((source.nbytes,), _BYTE) if flat else layout
-        target = await uninitialized(queue, account, ours)
-    else:
-        (_check_size if as_bytes else _check_match)(source, target)
-    if _is_small(queue, source):
-        with contextlib.suppress(NotReady):
-            await queue.enqueue(transfer.small_upload, (target, layout, source))
-            return target
-    await transfer.upload(queue, target._block, target._address, source)
+        return await _upload(
+            queue, account, source, layout_of((source.nbytes,), _BYTE) if flat else layout
+        )
+    (_check_size if as_bytes else _check_match)(source, target)
+    await _upload(queue, account, source, layout, target)
     return target
+
+
+async def _upload(
+    queue: OpQueue,
+    account: Account,
+    source: HostArray,
+    layout: Layout,
+    out: DeviceArray | None = None,
+) -> DeviceArray:
+    end = host_end_of(queue.device, source)
+    if end.pinned is not None:
+        await transfer.follow_copies_to(queue, [end])
+        out = await uninitialized(queue, account, layout) if out is None else out
+    if out is not None:
+        await transfer.carry_out(queue, Copies([end], [], False, out._block, out._address))
+        return out
+    copies = Copies([end], [], False, None, 0, layout.nbytes, account)
+    await transfer.carry_out(queue, copies)
+    return DeviceArray(queue.device, copies.owner, copies.address, layout)
 
 
 async def _copy(
@@ -270,33 +268,27 @@ def _pass_on_secrecy(queue: OpQueue, source: DeviceArray, target: DeviceArray) -
         mark_secret(queue.device, target)
 
 
-def to_host_nowait(stream: Stream, array: DeviceArray) -> tuple[HostArray, object]:
-    """Queue a small array's download, or raise `trio.WouldBlock` having done nothing."""
-    layout = array._layout
-    if not 0 < layout.nbytes <= host_copies.INLINE or layout.is_record:
-        raise NotReady
-    if array._device is not stream.device:
-        raise wrong_device(stream.device, array)
-    return stream.enqueue_nowait(transfer.small_download, array, True)
-
-
 async def to_host(stream: Stream, account: Account, array: Any, out: Any) -> HostArray:
-    if out is None:
-        array = await borrow(stream, account, array)
-        result = np.empty(array.shape, array.dtype)
-        download = transfer.Download(array._block, array._address, host.as_raw(result))
-        await transfer.download(stream, [download])
-        return result
     if type(out) is DeviceArray:
         raise TypeError("to_host's `out` is on the host: copy on the device with to_device")
-    target = await on_host(stream, host.as_target, out)
-    array = await borrow(stream, account, array)
+    target = out if out is None else await on_host(stream, host.as_target, out)
+    if type(array) is not DeviceArray or array._device is not stream.device:
+        array = await borrow(stream, account, array)
+    if target is None:
+        target = np.empty(array._layout.shape, array.dtype)
+        end = host_end_of(stream.device, target)
+        await transfer.carry_out(stream, Copies([], [end], True, array._block, array._address))
+        return target
     (_check_size if host.is_bytes_like(out) else _check_match)(array, target)
+    end = host_end_of(stream.device, target, True)
     # A `run` that has copied the target up would otherwise copy its old values back over these.
-    claim = stream.claims.join([target], [])
+    claim = stream.claims.join([end.view], [])
     try:
-        await transfer.wait_for_turn(stream, claim)
-        await transfer.download(stream, [transfer.Download(array._block, array._address, target)])
+        if claim.ahead:
+            await transfer.wait_for_turn(stream, claim)
+        if end.pinned is not None:
+            await transfer.follow_copies_to(stream, [end])
+        await transfer.carry_out(stream, Copies([], [end], True, array._block, array._address))
     finally:
         stream.claims.release(claim)
     return out if isinstance(out, np.ndarray) else target

@@ -1,7 +1,7 @@
 """The system calls of `read_file` and `write_file`. Every method blocks, and so runs in a thread.
 
-Making an object opens nothing. A file is opened by the first thread that moves a piece of it, so
-calls that are waiting for memory, for the device or for a thread hold no descriptor.
+Making an object opens nothing. A file is opened only just before its bytes are moved, so calls that
+are waiting for memory or for the device hold no descriptor. Native threads do the moving.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import contextlib
 import errno
 import os
 import stat
-import threading
 from collections.abc import Callable, Iterator
 
 from .permissions import Permissions
@@ -32,8 +31,6 @@ class File:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor = -1
-        #: Several threads move its pieces.
-        self._lock = threading.Lock()
 
     @property
     def needs_closing(self) -> bool:
@@ -54,6 +51,15 @@ class File:
                 raise
             raise OSError(error.errno, error.strerror, self.path) from None
 
+    def error(self, code: int) -> OSError:
+        """For what stopped the threads that moved its bytes."""
+        if code > 0:
+            return _system_error(code, self.path)
+        return OSError(
+            f"{self.path!r} ended too soon: it shrank while it was read, or the size that it "
+            "reports is not true"
+        )
+
     def _check_regular(self, status: os.stat_result, advice: str) -> None:
         if stat.S_ISDIR(status.st_mode):
             raise _system_error(errno.EISDIR, self.path)
@@ -65,11 +71,6 @@ class File:
 class Source(File):
     """A file to read. Once it is open, it does not matter if another takes its name."""
 
-    #: The bytes to be read, and how many of them are left.
-    _range, _left = range(0), 0
-    #: The last few bytes of the range, as they were when reading began.
-    _sample: bytes | None = None
-
     def measure(self, keep_open: bool) -> int:
         """Returns its size. A `stat` would not do: on NFS, only opening a file refreshes that."""
         try:
@@ -78,10 +79,6 @@ class Source(File):
         finally:
             if not keep_open:
                 self.close()
-
-    def expect(self, offset: int, nbytes: int) -> None:
-        """The thread that reads the last of these bytes will close the file. It does not block."""
-        self._range, self._left = range(offset, offset + nbytes), nbytes
 
     def _open(self) -> int:
         advice = "read it yourself, and pass the bytes to gpu.to_device"
@@ -102,34 +99,19 @@ class Source(File):
         self._modified = status.st_mtime_ns
         return status.st_size
 
-    def read(self, target: memoryview, position: int) -> None:
-        nbytes, end = target.nbytes, position + target.nbytes
+    def begin(self, offset: int, nbytes: int) -> int:
+        """Those bytes are about to be read. Returns its descriptor."""
+        if not self.needs_closing and self._open() != self._size:
+            raise Resized
+        self._range = range(offset, offset + nbytes)
         with self._naming_it():
-            with self._lock:
-                if self._sample is None:
-                    self._begin()
-            while target:
-                if not (count := os.preadv(self._descriptor, [target], position)):
-                    raise OSError(
-                        f"{self.path!r} ended before byte {end:,}: it shrank while it was read, or "
-                        "the size that it reports is not true"
-                    )
-                target, position = target[count:], position + count
-            with self._lock:
-                self._left -= nbytes
-                if not self._left:
-                    self._check_unchanged()
-                    self.close()
+            self._sample = self._read_sample()
+        return self._descriptor
 
-    def _begin(self) -> None:
-        if not self.needs_closing:
-            try:
-                if self._open() != self._size:
-                    raise Resized
-            except BaseException:
-                self.close()  # or the next piece's thread would take it for checked
-                raise
-        self._sample = self._read_sample()
+    def end(self) -> None:
+        with self._naming_it():
+            self._check_unchanged()
+            self.close()
 
     def _read_sample(self) -> bytes:
         last = self._range[-_SAMPLE_BYTES:]
@@ -170,10 +152,9 @@ class Draft(File):
                     f"its place: {_WRITE_IT_YOURSELF}"
                 )
 
-    def _open(self) -> None:
-        with self._lock:
-            if self._draft is not None:
-                return
+    def begin(self) -> int:
+        """Returns the draft's descriptor."""
+        with self._naming_it():
             folder = os.path.dirname(self._target)
             draft = os.path.join(folder, f".unfinished-{os.urandom(8).hex()}")
             earlier = self._earlier = self._permissions_now()
@@ -186,6 +167,7 @@ class Draft(File):
                     raise
                 raise _explained(error, "its folder allows no new file to be made") from None
             self._draft = draft
+        return self._descriptor
 
     def _permissions_now(self) -> Permissions | None:
         try:
@@ -208,13 +190,6 @@ class Draft(File):
         if not os.access(self.path, os.W_OK, effective_ids=True):
             raise _system_error(errno.EACCES, self.path)
         return status
-
-    def write(self, source: memoryview, position: int) -> None:
-        with self._naming_it():
-            self._open()
-            while source:
-                count = os.pwrite(self._descriptor, source, position)
-                source, position = source[count:], position + count
 
     def publish(self, check_cancelled: Callable[[], None]) -> None:
         """`check_cancelled` is called around the slow step, while it is not too late to raise."""

@@ -6,18 +6,17 @@ from functools import partial
 
 from trio.lowlevel import cancel_shielded_checkpoint
 
-from .._core.stream_state import Status
 from .._core.submission import Submission
 from .._errors import GpuMemoryError
 from .._runtime.stream import Stream
 
 
 def new_submission(stream: Stream, *, timing: bool = False) -> Submission:
-    """For `Stream.record`. Other streams can be made to wait for it even before that."""
+    """For `Door.record`."""
     device = stream.device
     submission = Submission(stream.state.stream, device.timing_events if timing else device.events)
     if not stream.lock.locked:
-        with stream.noticing_faults():
+        with stream.resources.health.noticing_faults():
             submission.take_event()  # so that a lack of memory reaches the caller
     return submission
 
@@ -28,7 +27,7 @@ def wait_event(stream: Stream, leader: Stream, submission: Submission) -> None:
         return
     if leader.resources.health.fault is not None:
         raise leader.resources.health.broken()
-    stream.wait_for(submission)
+    stream.door.wait_for(submission)
     buffer = stream.state.buffer
     buffer.add_leader(leader.state, submission.number)
     if leader.resources is stream.resources:
@@ -42,16 +41,9 @@ def follow(stream: Stream, leader: Stream) -> None:
     if leader.finished.is_set():
         return
     if state.shared or not state.buffer.is_empty():
-        wait_event(stream, leader, leader.record())
+        wait_event(stream, leader, leader.door.record())
     elif state.submissions:
         wait_event(stream, leader, state.submissions[-1])
-
-
-def resume_after(stream: Stream, leader: Stream) -> None:
-    """The submission that the stream was made to wait for in advance has now been recorded."""
-    if stream.state.status in (Status.OPEN, Status.DRAINING):
-        stream.state.buffer.callbacks.append(leader.retire_ended)
-        stream.submit()
 
 
 async def wait(stream: Stream, submission: Submission) -> None:
@@ -71,5 +63,5 @@ async def wait(stream: Stream, submission: Submission) -> None:
 def seconds_between(stream: Stream, earlier: Submission, later: Submission) -> float:
     if not (earlier.event and later.event):
         raise GpuMemoryError("the GPU had no memory left for this event's time")
-    with stream.noticing_faults():
+    with stream.resources.health.noticing_faults():
         return stream.device.backend.seconds_between(earlier.event, later.event)

@@ -1,18 +1,19 @@
 """`read_file` and `write_file`: copies whose end on the host is a file.
 
-Threads read into pinned staging and write from it, so the host copies each byte only once. Beyond
-that they are like the copies of `transfer`: staged at once if they can be, else in `large_copies`.
+Native threads read into pinned staging and write from it, so the host copies each byte only once.
+A file that fits its staging is read before its upload is queued, and written after its download has
+ended, so a slow disk holds up no other work. A larger one goes through its staging as a ring.
 
-Any number of calls may be waiting, so a call opens its file only once it has its memory and a
-thread. A small one then closes it without waiting for the device. A large one cannot, but it holds
-a ring, and an executor has staging for only a few of those.
+Any number of calls may be waiting, so a call opens its file only once it has its memory. A small
+one then closes it without waiting for the device. A large one cannot, but it holds a ring, and an
+executor has staging for only a few of those.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -22,26 +23,22 @@ import trio
 from trio.lowlevel import RunVar, enable_ki_protection
 
 from .._arrays.device_array import DeviceArray
-from .._arrays.host import array_at
 from .._arrays.layout import layout_of
 from .._arrays.mistakes import check_awaited, whole_number
 from .._backends import records
-from .._core.accounts import Account
-from .._core.pool import Block
+from .._core.blocks import Account, Block
+from .._core.commands import CommandBuffer
+from .._core.dependencies import Gate
+from .._core.submission import Submission
+from .._native.copies import HostCopy
 from .._runtime.queueing import add_records
-from .._runtime.scopes import Uninterrupted, plain_nursery, wait_at_exit
+from .._runtime.scopes import Uninterrupted, wait_at_exit
 from .._runtime.stream import Stream
 from .._runtime.workers import new_limiter
-from . import copy, disk, host_copies, large_copies
-from .large_copies import Piece, Ring
+from . import copy, disk, staged, transfer
 
 T = TypeVar("T")
-#: A file's `read` or `write`.
-_Direction = Callable[[memoryview, int], None]
 
-#: One thread reads the page cache at about a tenth of the link's speed. The slots are large so that
-#: the loop, which calls a thread and queues an upload for each piece, keeps up with them all.
-WIDE_RING = Ring(tasks=11, slots=13, slot_bytes=16 << 20)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -52,8 +49,8 @@ class _Limiters:
         self.threads = new_limiter(32)
         #: A cancelled call must not queue behind the others. Few files are open, so few close.
         self.closing_threads = new_limiter(sys.maxsize)
-        #: For reads that keep their file open while they wait for memory.
-        self.kept_open = trio.CapacityLimiter(64)
+        #: For files that fit their staging, and for those that stay open while waiting for memory.
+        self.open_files, self.kept_open = trio.CapacityLimiter(64), trio.CapacityLimiter(64)
 
 
 _limiters_of_run = RunVar[_Limiters | None]("trio_gpu files", None)
@@ -90,14 +87,14 @@ async def _read(
         size = await _in_thread(stream, file.measure, keep_open)
         nbytes = _length_of_range(file, size, offset, nbytes)
         if target is None:
-            target = await copy.empty(stream, account, layout_of((nbytes,), _BYTE))
+            target = await copy.uninitialized(stream, account, layout_of((nbytes,), _BYTE))
         elif target.nbytes != nbytes:
             raise ValueError(
                 f"`out` has {target.nbytes:,} bytes, but {nbytes:,} are to be read from "
                 f"{file.path!r}: to read just what fits, pass `nbytes=out.nbytes`"
             )
-        file.expect(offset, nbytes)
-        await _upload(stream, file, offset, target)
+        if nbytes:
+            await _upload(stream, file, offset, target)
     return target
 
 
@@ -105,14 +102,23 @@ async def write_file(stream: Stream, account: Account, path: Any, data: Any) -> 
     file = disk.Draft(_parse_path(path))
     source = await copy.borrow(stream, account, data, as_bytes=True)
     await _in_thread(stream, file.check)
-    if source.nbytes <= large_copies.AT_ONCE:
-        await _in_thread(stream, _write_whole, file, await _download(stream, source), source.nbytes)
-        return
-    async with Uninterrupted(_closing(stream, file), "write_file"):
-        stream.counters.checkpoints += 1  # its pieces do the waiting
-        ring = large_copies.usual_ring()
-        pieces = _pieces(stream, file.write, 0, source.nbytes, ring.slot_bytes)
-        await large_copies.download(stream, source._block, source._address, pieces, ring)
+    nbytes = source.nbytes
+    staging = await stream.stage(min(nbytes, staged.RING))
+    if nbytes > staged.RING:
+        async with Uninterrupted(_closing(stream, file), "write_file"):
+            host = await _in_thread(stream, file.begin), 0, nbytes
+            await _move(stream, file, _host_copy(stream, False, host, source, staging), source)
+            del staging  # other copies may have it during the slow sync
+            return await _in_thread(stream, file.publish, trio.from_thread.check_cancelled)
+    # It waits even for no bytes, so that no file appears after work that has failed.
+    download = [records.download(staging.address, source._address, nbytes)] * bool(nbytes)
+    await stream.enqueue(add_records, (download, (source._block, staging)), True)
+    await stream.waits.synchronize()
+    async with _open_for_a_moment(stream, file):
+        host = await _in_thread(stream, file.begin), 0, nbytes
+        if nbytes:
+            await _move(stream, file, _host_copy(stream, False, host, source, staging), source)
+        del staging
         await _in_thread(stream, file.publish, trio.from_thread.check_cancelled)
 
 
@@ -168,70 +174,73 @@ async def _closing(stream: Stream, file: disk.File) -> AsyncIterator[None]:
             await wait_at_exit(partial(in_thread, limiter, file.close), None, abandon=False)
 
 
-def _write_whole(file: disk.Draft, staged: list[Block], nbytes: int) -> None:
-    """One thread does it all, so that no file is open while its call waits for another thread."""
-    try:
-        file.write(_view(staged[0], 0, nbytes) if staged else memoryview(b""), 0)
-        staged.clear()  # other copies may have the staging during the slow sync
-        file.publish(trio.from_thread.check_cancelled)
-    finally:
-        file.close()
+@asynccontextmanager
+@enable_ki_protection
+async def _admitted(stream: Stream, file: disk.File) -> AsyncIterator[None]:
+    async with _limiters().open_files, _closing(stream, file):
+        yield
 
 
-def _view(staging: Block, start: int, nbytes: int) -> memoryview:
-    return array_at(staging.address + start, (nbytes,), _BYTE).data
-
-
-def _pieces(
-    stream: Stream, direction: _Direction, first: int, nbytes: int, most: int
-) -> Iterator[Piece]:
-    """Cut up the `nbytes` that start at `first` in the file."""
-
-    @enable_ki_protection
-    async def move(position: int, size: int, staging: Block, start: int) -> None:
-        await _in_thread(stream, direction, _view(staging, start, size), position)
-
-    for offset in range(0, nbytes, most):
-        size = min(most, nbytes - offset)
-        yield Piece(offset, size, partial(move, first + offset, size))
+def _open_for_a_moment(stream: Stream, file: disk.File) -> Uninterrupted[None]:
+    """For a block that does not wait for the device, which could keep others out for ever."""
+    return Uninterrupted(_admitted(stream, file), "a file call")
 
 
 # The copies.
 
 
-def _ring_for_reading(stream: Stream, nbytes: int) -> Ring:
-    """The wide ring is most of the executor's staging, so no second copy gets one."""
-    staging = stream.resources.staging
-    plentiful = not staging.waiting and staging.in_use() <= large_copies.AT_ONCE
-    return WIDE_RING if plentiful and nbytes >= WIDE_RING.nbytes else large_copies.usual_ring()
-
-
 async def _upload(stream: Stream, file: disk.Source, first: int, target: DeviceArray) -> None:
-    owner, address, nbytes = target._block, target._address, target.nbytes
-    if nbytes > large_copies.AT_ONCE:
-        ring = _ring_for_reading(stream, nbytes)
-        pieces = _pieces(stream, file.read, first, nbytes, ring.slot_bytes)
-        await large_copies.upload(stream, owner, address, pieces, ring)
-    elif nbytes:
-        staging = await stream.stage(nbytes)
-        async with plain_nursery() as nursery:
-            for piece in _pieces(stream, file.read, first, nbytes, host_copies.PIECE):
-                nursery.start_soon(piece.move, staging, piece.offset)
-        record = records.upload(address, staging.address, nbytes)
-        await stream.enqueue(add_records, ([record], (owner, staging)))
+    nbytes = target.nbytes
+    staging = await stream.stage(min(nbytes, staged.RING))
+
+    async def read() -> None:
+        host = await _in_thread(stream, file.begin, first, nbytes), first, nbytes
+        await _move(stream, file, _host_copy(stream, True, host, target, staging), target)
+        await _in_thread(stream, file.end)
+
+    if nbytes > staged.RING:
+        return await read()
+    async with _open_for_a_moment(stream, file):
+        await read()
+    record = records.upload(target._address, staging.address, nbytes)
+    await stream.enqueue(add_records, ([record], (target._block, staging)))
 
 
-async def _download(stream: Stream, source: DeviceArray) -> list[Block]:
-    """Returns the staging with its bytes, if it has any, in a list that a thread can empty.
+def _host_copy(
+    stream: Stream, is_upload: bool, host: tuple[int, int, int], array: DeviceArray, staging: Block
+) -> HostCopy:
+    submitter = stream.state.stream.submitter
+    return HostCopy(is_upload, host, array._address, staging, 0, staging.nbytes, submitter)
 
-    It waits even for no bytes, so that no file appears after work that has failed.
-    """
-    staged = []
-    if source.nbytes:
-        staged.append(staging := await stream.stage(source.nbytes))
-        record = records.download(staging.address, source._address, source.nbytes)
-        await stream.enqueue(add_records, ([record], (source._block, staging)))
-    else:
-        stream.check()
-    await stream.waits.synchronize()
-    return staged
+
+def _add_ring(
+    stream: Stream, buffer: CommandBuffer, operand: tuple[HostCopy, DeviceArray]
+) -> tuple[Gate, Submission]:
+    host_copy, array = operand
+    buffer.retained.update((host_copy, host_copy.staging, array._block))
+    buffer.add(host_copy.record(False), host_copy.operations)
+    return staged.close_gate(stream)
+
+
+async def _move(stream: Stream, file: disk.File, host_copy: HostCopy, array: DeviceArray) -> None:
+    """Between the file and the staging, and in a ring, between that and the array too."""
+    gate = None
+    try:
+        if host_copy.is_ring:
+            gate, end = await stream.enqueue(_add_ring, (host_copy, array))
+            host_copy.start()
+            await transfer.through_gate(stream, [host_copy], gate, end, not host_copy.is_upload)
+        else:
+            (host_copy.start if host_copy.is_upload else host_copy.start_from_staging)()
+            await stream.resources.workers.wait_for_copies([host_copy])
+    except BaseException:
+        host_copy.stop()
+        await transfer.settle(stream, [host_copy])
+        raise
+    finally:
+        if gate is not None:
+            gate.open()
+    if error := transfer.check(stream, [host_copy]):
+        raise file.error(error)
+    if stream.state.shared and gate is not None:
+        stream.state.stream.flush()  # a launch by hand may come next

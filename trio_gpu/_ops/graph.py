@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from .._arrays.exports import DEFAULT_STREAM
+from .._arrays.libraries import DEFAULT_STREAM
 from .._arrays.mistakes import check_awaited
 from .._backends import records
 from .._backends.interface import BuiltGraph
@@ -52,7 +52,7 @@ async def build(stream: Stream, captured: CommandBuffer, producers: set[int]) ->
     if others := producers - {DEFAULT_STREAM}:
         for producer in others:
             await stream.enqueue(follow_producer, (producer, frozenset(captured.retained)))
-        await stream.waits.reach(stream.record())
+        await stream.waits.reach(stream.door.record())
     stream.check()
     device, workers, work = stream.device, stream.resources.workers, b"".join(captured.records)
     built = await growth.make(device, workers, partial(device.backend.build_graph, work))

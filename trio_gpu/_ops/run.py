@@ -1,167 +1,135 @@
 """The half of `launch` and `run` that waits: for a cold kernel, for room, for memory or for a turn.
 
-Host arrays that cannot go in an arena get device memory of their own, and are copied one by one.
+Host arrays that cannot go in an arena get device memory of their own.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
-from numpy.lib.array_utils import byte_bounds
-
-from .._arrays.device_array import DeviceArray
-from .._arrays.host import HostArray, share_memory
-from .._arrays.layout import layout_of, padded
-from .._core.accounts import Account
-from .._core.pool import ALIGNMENT
+from .._arrays.host import share_memory
+from .._core.blocks import ALIGNMENT, Account, padded
 from .._runtime.errors import NotReady
 from .._runtime.queueing import OpQueue
-from .._runtime.stream import Stream
-from . import host_copies, transfer
-from .binding import Binding, Operand
-from .launch import Bound, warm
-
-#: A binding knows its arrays' layouts, and takes only their addresses and their memory.
-_ANY_LAYOUT = layout_of((), np.dtype(np.uint8))
+from . import staged, transfer
+from .binding import Call, add_launch, add_launch_with_copies
+from .launch import warm
+from .staged import Copies, HostEnd
 
 
-class _Host(NamedTuple):
-    #: Which of the launch's values it is, and the array in the order that it has on the device.
-    index_: int
-    array: HostArray
-    written: bool
-    start: int
-    stop: int
+async def finish(queue: OpQueue, account: Account, call: Call) -> None:
+    """Carry out a launch for which `enqueue_nowait` would have blocked. A `run` is waited for."""
+    if call.plan is None:
+        await warm(queue, call)
+    if call.hosts is None or call.is_empty:
+        await _enqueue(queue, call, call.awaited)
+    elif call.host_bytes > staged.INLINE or not await _enqueue_with_arena(queue, call):
+        return await _copy_and_launch(queue, account, call, call.hosts)
+    if call.awaited:
+        await queue.synchronize()
 
 
-async def finish(queue: OpQueue, account: Account, unready: Bound, operand: Operand) -> None:
-    """Carry out a launch for which `enqueue_nowait` would have blocked.
-
-    A `run` is waited for, and any results that are left in the operand are then ready.
-    """
-    values, results = operand
-    queue.claims.give_back(results, False)
-    binding = await warm(queue, unready, values)
-    if not binding.hosts:
-        await _enqueue(queue, binding, values, binding.awaited)
-    elif not await _enqueue_with_arena(queue, binding, operand):
-        assert isinstance(queue, Stream)  # a capture has no staging, and has said so by now
-        return await _copy_and_launch(queue, account, binding, list(values))
-    if binding.awaited:
-        assert isinstance(queue, Stream)
-        await queue.waits.synchronize()
-
-
-async def _enqueue(queue: OpQueue, binding: Binding, values: Sequence[Any], awaited: bool) -> None:
+async def _enqueue(queue: OpQueue, call: Call, awaited: bool) -> None:
     """For a launch whose arrays are all on the device."""
     while True:
-        with contextlib.suppress(NotReady):
-            return await queue.enqueue(binding.encode, (values, []), awaited)
+        try:
+            return await queue.enqueue(add_launch, call, awaited)
+        except NotReady:
+            pass
         await queue.stage(1)  # its report needs pinned memory, and this makes the pool grow
 
 
-async def _enqueue_with_arena(queue: OpQueue, binding: Binding, operand: Operand) -> bool:
-    """Says whether it could. A lack of staging is waited out, since that comes back by itself."""
-    while True:
-        was_short = queue.staging.is_short()  # afterwards, that could be this call's own doing
-        try:
-            await queue.enqueue(binding.encode, operand, binding.awaited)
-            return True
-        except NotReady:
-            queue.claims.give_back(operand[1], False)
-        if not (was_short and isinstance(queue, Stream)):
-            return False
-        await queue.wait_for_staging()
+async def _enqueue_with_arena(queue: OpQueue, call: Call) -> bool:
+    try:
+        await queue.enqueue(add_launch, call, call.awaited)
+    except NotReady:
+        return False
+    return True
 
 
 async def _copy_and_launch(
-    stream: Stream, account: Account, binding: Binding, values: list[Any]
+    queue: OpQueue, account: Account, call: Call, hosts: list[HostEnd]
 ) -> None:
-    hosts, awaited = [], binding.awaited
-    for index, layout, written in binding.hosts:
-        array = values[index].T if layout.order == "F" else values[index]
-        hosts.append(_Host(index, array, written, *byte_bounds(array)))
-    offsets, nbytes = _place(binding.plan.name, hosts)
-
-    claims = stream.claims
-    claim = claims.join(
-        [host.array for host in hosts if host.written],
-        [host.array for host in hosts if awaited and not host.written],
-    )
-    # A smaller array is copied in one step, so it is seen wholly before or after any write.
-    large = (host for host in hosts if host.array.nbytes > host_copies.INLINE)
-    reading = claims.read(host.array for host in large if not host.written)
+    stream, plan, awaited = queue.as_stream(), call.plan, call.awaited
+    assert plan is not None
+    nbytes, up, down = call.host_bytes, hosts, [end for end in hosts if end.is_written]
+    if call.has_aliases:
+        nbytes = _place(plan.name, hosts)
+        up, down = _distinct(up), _distinct(down)
+    read = [end.view for end in hosts if awaited and not end.is_written]
+    claim = stream.claims.join([end.view for end in hosts if end.is_written], read)
     try:
-        await transfer.wait_for_turn(stream, claim)
+        if claim.ahead:
+            await transfer.wait_for_turn(stream, claim)
+        await transfer.follow_copies_to(stream, hosts)
+        if plan.routine:
+            copies = Copies(up, down, awaited, None, 0, nbytes, account)
+            return await transfer.carry_out(stream, copies, add_launch_with_copies, (call, copies))
+        # The driver may refuse a first launch, and a kernel may report an exception. Either must be
+        # known before anything is written back.
         memory = await stream.resources.memory.take(nbytes, account)
-        addresses = {index: memory.address + offset for index, offset in offsets.items()}
-        for host in _distinct(hosts, addresses):
-            await transfer.upload(stream, memory, addresses[host.index_], host.array)
-        claims.release(reading)
-        for index, address in addresses.items():
-            values[index] = DeviceArray(stream.device, memory, address, _ANY_LAYOUT)
-        await _enqueue(stream, binding.placed(), values, False)
+        await transfer.carry_out(stream, Copies(up, [], False, memory, memory.address))
+        call.place(memory.address, memory)
+        await _enqueue(stream, call, False)
+        if awaited and plan.report is not None:
+            stream.check()
+            await stream.waits.reach(stream.door.record())
         if awaited:
-            results = _distinct([host for host in hosts if host.written], addresses)
-            downloads = [transfer.Download(memory, addresses[h.index_], h.array) for h in results]
-            await transfer.download(stream, downloads)
+            await transfer.carry_out(stream, Copies([], down, True, memory, memory.address))
     finally:
-        claims.release(reading)
-        claims.release(claim)
+        stream.claims.release(claim)
 
 
-def _distinct(hosts: Sequence[_Host], addresses: dict[int, int]) -> Iterator[_Host]:
+def _distinct(hosts: Sequence[HostEnd]) -> list[HostEnd]:
     """An array that is passed twice is copied once. Views of different fields are two arrays."""
-    yield from {(addresses[h.index_], h.array.nbytes, h.array.dtype): h for h in hosts}.values()
+    return list({(e.offset, e.view.nbytes, e.view.array.dtype): e for e in hosts}.values())
 
 
-def _place(kernel: str, hosts: Sequence[_Host]) -> tuple[dict[int, int], int]:
-    """An offset in device memory for each, and how much they take in all.
+def _place(kernel: str, hosts: Sequence[HostEnd]) -> int:
+    """Give each an offset in device memory, and return how much they take in all.
 
     Arrays that share memory on the host share it in the same way there.
     """
-    offsets: dict[int, int] = {}
     size = 0
     for group in _sharing_groups(hosts):
-        first = group[0]
-        if all(_is_same_view(first, host) for host in group):
-            offsets |= {host.index_: size for host in group}
-            size += padded(first.array.nbytes)
+        if all(_is_same_view(group[0], end) for end in group):
+            for end in group:
+                end.place(size)
+            size += padded(group[0].view.nbytes)
             continue
-        start = min(host.start for host in group) // ALIGNMENT * ALIGNMENT
-        for host in group:
-            if not (host.array.flags.c_contiguous and host.array.flags.aligned):
+        start = min(end.view.start for end in group) // ALIGNMENT * ALIGNMENT
+        for end in group:
+            flags = end.view.array.flags
+            if not (flags.forc and flags.aligned):
                 raise ValueError(
                     f"two of {kernel}'s arrays share memory, one of them is written, and one is "
                     "strided or unaligned, so they cannot share it on the device too: pass a "
                     "`.copy()`, or pass the whole array and index it in the kernel"
                 )
-            offsets[host.index_] = size + host.start - start
-        size += padded(max(host.stop for host in group) - start)
-    return offsets, size
+            end.place(size + end.view.start - start)
+        size += padded(max(end.view.stop for end in group) - start)
+    return size
 
 
-def _is_same_view(first: _Host, second: _Host) -> bool:
-    a, b = first.array, second.array
-    if (first.start, first.stop) != (second.start, second.stop):
+def _is_same_view(first: HostEnd, second: HostEnd) -> bool:
+    if (first.view.start, first.view.stop) != (second.view.start, second.view.stop):
         return False
-    if a.flags.c_contiguous and b.flags.c_contiguous:
+    a, b = first.view.array, second.view.array
+    if a.flags.forc and b.flags.forc:
         return True
     return (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
 
 
-def _sharing_groups(hosts: Sequence[_Host]) -> list[list[_Host]]:
+def _sharing_groups(hosts: Sequence[HostEnd]) -> list[list[HostEnd]]:
     """Arrays that are only read may as well be apart."""
-    groups: list[list[_Host]] = []
-    for host in hosts:
-        linked = [group for group in groups if any(_share(host, other) for other in group)]
+    groups: list[list[HostEnd]] = []
+    for end in hosts:
+        linked = [group for group in groups if any(_share(end, other) for other in group)]
         groups = [group for group in groups if not any(group is each for each in linked)]
-        groups.append([*(other for group in linked for other in group), host])
+        groups.append([*(other for group in linked for other in group), end])
     return groups
 
 
-def _share(first: _Host, second: _Host) -> bool:
-    return (first.written or second.written) and share_memory(first.array, second.array)
+def _share(first: HostEnd, second: HostEnd) -> bool:
+    is_written = first.is_written or second.is_written
+    return is_written and share_memory(first.view.array, second.view.array)

@@ -29,7 +29,7 @@ import trio
 
 from .._arrays import imports
 from .._arrays.device_array import DeviceArray
-from .._arrays.exports import DEFAULT_STREAM
+from .._arrays.libraries import DEFAULT_STREAM
 from .._runtime.stream import Stream
 from . import thread_settings
 from .copy import follow_producer
@@ -54,27 +54,28 @@ async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object])
     try:
         return await _call_and_wait(stream, fn, args)
     except trio.Cancelled:
-        stream.has_orphaned_work = True
+        stream.loans.orphan_work()
         raise
 
 
 async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
-    must_wait = stream.may_have_unfinished_ops()
+    must_wait = stream.loans.may_have_unfinished_ops()
     if stream.handle is not None:
         await stream.wait_until_unlocked()
         for producer, owner in imports.streams_of_caller(stream.device, args):
             if producer == DEFAULT_STREAM and (
-                not stream.for_libraries or (not must_wait and stream.follow_if_unused(producer))
+                not stream.loans.for_libraries
+                or (not must_wait and stream.loans.follow_if_unused(producer))
             ):
                 continue
             await stream.enqueue(follow_producer, (producer, imports.Keepsake(owner)))
             must_wait |= producer not in (DEFAULT_STREAM, stream.handle)
     if must_wait:
-        await stream.waits.reach(stream.record())
-    if stream.handle is not None and stream.for_libraries:
+        await stream.waits.reach(stream.door.record())
+    if stream.handle is not None and stream.loans.for_libraries:
         await stream.wait_until_unlocked()
         if stream.state.has_work() or not stream.state.shared:
-            stream.share()
+            stream.loans.share()
     stream.check()
 
 
@@ -98,7 +99,7 @@ async def _call_and_wait(stream: Stream, fn: Callable[..., T], args: Sequence[ob
     workers = stream.resources.workers
     handle = stream.handle
     results: list[T] = []
-    stream.lend()
+    stream.loans.begin_call()
     try:
         try:
             results.append(
@@ -108,15 +109,16 @@ async def _call_and_wait(stream: Stream, fn: Callable[..., T], args: Sequence[ob
             used = [] if handle is None else [DEFAULT_STREAM]
             if handle is not None and handle != stream.handle:  # `gpu.stream` was read meanwhile
                 used.append(handle)
-            idle = stream.end_loan(_in_use(fn, args, results), used)
+            idle = stream.loans.end_call(_in_use(fn, args, results), used)
     except Exception as error:
-        stream.check_device()  # if a fault is behind the error, the executor is broken
+        with stream.resources.health.noticing_faults():
+            stream.resources.stream_pool.check()  # a fault may be behind the error
         _release_if_out_of_memory(error)
         # Waiting lets go of what was retained. The function's error is not to be lost for that.
         try:
             await _wait(stream, idle)
         except (trio.Cancelled, trio.ClosedResourceError):
-            stream.has_orphaned_work = True
+            stream.loans.orphan_work()
         raise
     await _wait(stream, idle)
     return results[0]

@@ -24,18 +24,18 @@ from __future__ import annotations
 import contextlib
 from typing import Any, NamedTuple
 
+import trio
 from numpy import ndarray
 
 from .._arrays.device_array import DeviceArray
 from .._arrays.host import pinned_block
-from .._core.accounts import Account
+from .._core.blocks import ALIGNMENT, Account, Block
 from .._core.commands import Arena, CommandBuffer
-from .._core.pool import ALIGNMENT, Block
 from .._core.ranges import Ranges
 from .._runtime.errors import NotReady
 from .._runtime.stream import Stream
 from . import launch
-from .binding import Binding
+from .binding import add_launch, bind
 from .call_table import MEMORY, CallTable, table_bytes
 
 #: A longer message is better off with more than one warp.
@@ -85,8 +85,8 @@ Call = tuple[
     Bytes,
     int,
 ]
-#: The table and the entry's offset in it; the arena; and the output's index in `MEMORY` and size.
-Place = tuple[CallTable, int, Arena | None, int, int]
+#: The table and the entry's offset in it; its staging; and the output's index in `MEMORY` and size.
+Place = tuple[CallTable, int, Block | None, int, int]
 #: The kernel's reply; and the output, if the call had only its size for a target.
 Answer = tuple[bytes, bytes]
 
@@ -127,7 +127,7 @@ def _locate(stream: Stream, data: Bytes) -> _Located:
 
 
 def describe(
-    stream: Any,
+    stream: Stream,
     kernel: SharedKernel,
     parameters: bytes,
     source: Bytes,
@@ -145,7 +145,7 @@ def describe(
             staged, output = 0 if reads.on_device else staged, 0 if writes.on_device else output
             returned = output if writes is _NOWHERE else 0
     room = (len(extra) + (staged if staged > output else output) + ALIGNMENT - 1) & -ALIGNMENT
-    if size > MOST_BYTES or room > stream.staging.most_mirrored or type(stream) is not Stream:
+    if size > MOST_BYTES or room > stream.staging.most_mirrored:
         return None
     return kernel, located, room, None, returned, parameters, extra, source, size
 
@@ -174,13 +174,8 @@ async def wait_and_join(stream: Stream, account: Account, call: Call) -> Place:
     """For when `join` would block: for a cold kernel, a full stream, or a lack of memory."""
     kernel, located, room = call[:3]
     await launch.prepare(stream, kernel.kernel, (0, *kernel.arguments))
-    while True:
-        was_short = stream.staging.is_short()
-        with contextlib.suppress(NotReady):
-            return await stream.enqueue(join, call, True)
-        if not was_short:
-            break
-        await stream.wait_for_staging()
+    with contextlib.suppress(NotReady):
+        return await stream.enqueue(join, call, True)
     # All of its staging is one block, since it must not wait for more while it has some.
     mirror = await stream.resources.memory.take(room, account) if room else None
     spare = await stream.stage(room + table_bytes(1)), mirror
@@ -190,27 +185,30 @@ async def wait_and_join(stream: Stream, account: Account, call: Call) -> Place:
 def join(stream: Stream, buffer: CommandBuffer, call: Call) -> Place:
     """The op. The caller goes straight on to `synchronize`."""
     kernel, located = call[0], call[1]
-    if (launches := buffer.joinable) is None:
-        launches = buffer.joinable = _Open()
+    launches = buffer.joinable or buffer.open_launches(_Open)
     if located is None:
         if (table := launches.unordered.get(kernel)) is None:
             return _begin(stream, buffer, call, launches.unordered)
         place = _add(stream, buffer, table, call)
     else:
         # An export on another thread could otherwise submit the launch while it is being joined.
-        with stream.state.not_submitting() as safe:
+        safe = stream.state.try_to_hold_back()
+        try:
             group = launches.group
             if not (safe and group is not None and group.admits(buffer, *located)):
                 group = launches.group = _Group(len(buffer.records))
             group.note(*located)
             if (table := group.tables.get(kernel)) is not None:
                 place = _add(stream, buffer, table, call)
+        finally:
+            if safe:
+                stream.state.let_through()
         if table is None:
             place = _begin(stream, buffer, call, group.tables)
             group.stop = len(buffer.records)
             return place
     if table.count == table.capacity or len(buffer.mirrored) >= _MOST_ARENAS:
-        stream.record()
+        stream.door.record()
     return place
 
 
@@ -220,27 +218,29 @@ def _begin(
     """Queue a new launch for the call, and put its table in `tables` if others may join it."""
     kernel, located, room, spare = call[:4]
     # Ordered work cannot wait for company if work that is queued by hand may come next.
-    company = stream.waits.has_waiters() and (located is None or not stream.is_in_other_hands())
+    company = stream.waits.has_waiters() and (
+        located is None or not stream.loans.is_in_other_hands()
+    )
     capacity = CAPACITY if company else 1
-    if (block := stream.staging.take_nowait(table_bytes(capacity))) is not None:
-        table = CallTable(block, 0, capacity)
-    elif spare is not None:
+    try:
+        table = CallTable(stream.staging.take_nowait(table_bytes(capacity)), 0, capacity)
+    except trio.WouldBlock:
+        if spare is None:
+            raise
         table = CallTable(spare[0], room, 1)
-    else:
-        raise NotReady
     warps, arguments = kernel.warps_per_block, (table.address, *kernel.arguments)
-    shape = -(-table.capacity // warps), 32 * warps, kernel.shared_bytes
-    binding, values = launch.bind(stream, kernel.kernel, arguments, *shape, False)
-    if not isinstance(binding, Binding):
+    shape = -(-table.capacity // warps), 32 * warps, None, kernel.shared_bytes
+    bound = bind(stream, kernel.kernel, arguments, *shape, False)
+    if bound.plan is None:
         raise NotReady  # the kernel is cold
     place = _add(stream, buffer, table, call)
     buffer.retained.add(table)
     # A kernel's very first launch goes to the driver by itself, in case it is refused.
-    if table.capacity > 1 and binding.plan.routine:
+    if table.capacity > 1 and bound.plan.routine:
         tables[kernel] = table
         if located is None:
             buffer = buffer.ending()
-    binding.encode(stream, buffer, (values, []))
+    add_launch(stream, buffer, bound)
     return place
 
 
@@ -252,13 +252,15 @@ def _add(stream: Stream, buffer: CommandBuffer, table: CallTable, call: Call) ->
         arena = buffer.run_arena
         if arena is None or arena.used + room > arena.size:
             arena = _new_arena(stream, buffer, room, spare)
-        mirror, at = arena.mirror + arena.used, arena.address + arena.used - 1
+        offset = arena.take(room, returned and room)
+        mirror, at = arena.mirror + offset, arena.address + offset - 1
+        assert arena.mirror_block is not None
+        arena.mirror_block.mark_secret()
         if extra:
             MEMORY[at : at + len(extra)] = extra
             at += len(extra)
         if located is None or located[0] is _NOWHERE:
             MEMORY[at : at + len(data)] = data
-        arena.advance(room, returned and room)
     # Unless it is told otherwise, the kernel works in place in the mirror.
     origin = source = target = destination = mirror + len(extra)
     if located is not None:
@@ -269,12 +271,10 @@ def _add(stream: Stream, buffer: CommandBuffer, table: CallTable, call: Call) ->
         if writes is not _NOWHERE:
             destination, target = writes.start, writes.start if writes.on_device else target
     offset = table.add((parameters, mirror, origin, source, target, destination, size))
-    return table, offset, arena, at, returned
+    return table, offset, arena and arena.block, at, returned
 
 
 def _new_arena(stream: Stream, buffer: CommandBuffer, room: int, spare: _Spare | None) -> Arena:
     if spare is None:
-        return stream.staging.new_mirrored_arena(buffer, room)
-    arena = buffer.add_arena(*spare)
-    arena.size = room  # the rest is for a table, which must not go up
-    return arena
+        return stream.staging.new_run_arena(buffer, room, False)
+    return buffer.add_arena(*spare, for_kernels=True)

@@ -12,7 +12,7 @@ from .._arrays.device_array import DeviceArray
 from .._arrays.gaps import without_gaps
 from .._arrays.host import HostArray, array_at
 from .._arrays.imports import Foreign
-from .._arrays.layout import StridedLayout, layout_of
+from .._arrays.layout import Layout, layout_of
 from .._runtime.queueing import OpQueue
 from .launch import Call, launch_together
 
@@ -42,7 +42,7 @@ def copy_field(target: Any, source: Any, count: int, first: int, lengths: Any, s
         target[at] = source[at]
 
 
-def _axes(array: StridedLayout | HostArray, word: int) -> list[tuple[int, int]]:
+def _axes(array: Layout | HostArray, word: int) -> list[tuple[int, int]]:
     """The length and the step of each, in words. An item is one more axis."""
     axes = zip((*array.shape, array.itemsize // word), (*array.strides, word), strict=True)
     longer = [(length, stride // word) for length, stride in axes if length > 1]

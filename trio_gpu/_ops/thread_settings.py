@@ -135,7 +135,7 @@ def _cupy_stream(cupy: Any, handle: int | None, index: int) -> Any:
 
 
 def _handle_for_libraries(stream: Stream) -> int | None:
-    return stream.handle if stream.for_libraries else None
+    return stream.handle if stream.loans.for_libraries else None
 
 
 def move_libraries(stream: Stream, earlier: int | None) -> None:

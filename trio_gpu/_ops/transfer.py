@@ -1,131 +1,141 @@
-"""Copies between the host and the device.
-
-The device never touches the caller's ordinary memory. We copy it to or from pinned staging, and
-only while the call lasts; that is what makes cancelling safe.
-
-A small copy takes a piece of its buffer's arena. One of up to `AT_ONCE` bytes, or one that finds no
-arena at hand, waits for staging of its own. A larger one is left to `large_copies`.
-"""
+"""Queueing a call's copies, and waiting for as much of them as its caller must. See `staged`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
-from .._arrays.device_array import DeviceArray
-from .._arrays.gaps import has_gaps
-from .._arrays.host import HostArray, as_raw, pinned_block, staged_array
-from .._arrays.layout import Layout, padded
-from .._backends import records
-from .._core.commands import CommandBuffer
-from .._core.pool import Block
+import trio
+
+from .._core.blocks import Account
+from .._core.dependencies import Gate
+from .._core.submission import Submission
+from .._native.copies import HostCopy
+from .._runtime import parking
 from .._runtime.claims import Claim
-from .._runtime.queueing import OpQueue, add_records
+from .._runtime.errors import NotReady
+from .._runtime.queueing import Op, OpQueue
+from .._runtime.scopes import wait_at_exit
 from .._runtime.stream import Stream
-from . import host_copies, large_copies
+from .staged import Copies, HostEnd, add_copies
 
 
-def small_upload(
-    queue: OpQueue, buffer: CommandBuffer, operand: tuple[DeviceArray, Layout, HostArray]
+async def carry_out(
+    queue: OpQueue, copies: Copies, op: Op[Any, None] = add_copies, operand: object = None
 ) -> None:
-    """The op for a target, and a source with its layout."""
-    target, layout, source = operand
-    staging = queue.staging.take_small(buffer, layout.padded)
-    staged_array(layout, staging)[...] = as_raw(source) if layout.is_record else source
-    buffer.add(records.upload(target._address, staging, layout.nbytes))
-    buffer.retained.add(target._block)
+    """`op` queues the copies, and perhaps more. Whatever this raises, no thread is left at work."""
+    operand = copies if operand is None else operand
+    if copies.uses_threads:
+        return await _with_threads(queue, copies, op, operand)
+    try:
+        queue.enqueue_nowait(op, operand, copies.awaited)
+        queued = True
+    except trio.WouldBlock:
+        queued = False
+    if not queued:
+        await _enqueue(queue, copies, op, operand, copies.awaited)
+    if copies.awaited:
+        await queue.synchronize()
+        copies.write_back()
 
 
-def small_download(
-    queue: OpQueue, buffer: CommandBuffer, source: DeviceArray
-) -> tuple[HostArray, object]:
-    """The op. Returns where the values will be after a wait, and what keeps them there."""
-    layout = source._layout
-    staging = queue.staging.take_small(buffer, layout.padded)
-    buffer.add(records.download(staging, source._address, layout.nbytes))
-    buffer.retained.add(source._block)
-    return staged_array(layout, staging), buffer.staging
+async def _enqueue(
+    queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object, awaited: bool
+) -> None:
+    try:
+        return await queue.enqueue(op, operand, awaited)
+    except NotReady:
+        pass
+    # Device memory comes first, since whoever has staging must be able to get on.
+    if copies.owner is None:
+        assert isinstance(copies.account, Account)
+        copies.use_memory(await queue.resources.memory.take(copies.memory_bytes, copies.account))
+    if copies.staging is None and copies.staging_bytes:
+        copies.use_staging(await queue.stage(copies.staging_bytes))
+    await queue.enqueue(op, operand, awaited)
+
+
+async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object) -> None:
+    stream = queue.as_stream()
+    try:
+        # Even a call that does not wait for the context is submitted by what follows here.
+        await _enqueue(stream, copies, op, operand, True)
+        threaded = copies.uploads + copies.downloads
+        if copies.gate is not None:
+            await through_gate(stream, threaded, copies.gate, copies.end, copies.awaited)
+        elif copies.awaited:
+            await stream.waits.synchronize()
+        else:
+            stream.door.submit()
+        await stream.resources.workers.wait_for_copies(threaded)
+    except BaseException as error:
+        if not copies.is_queued:
+            raise
+        goes_on = copies.cancel() and isinstance(error, trio.Cancelled)
+        if not (await settle(stream, copies.uploads + copies.downloads) and goes_on):
+            raise
+    else:
+        check(stream, threaded)
+    finally:
+        if copies.gate is not None:
+            copies.gate.open()
+    if stream.state.shared:
+        stream.state.stream.flush()  # a launch by hand may come next
+    copies.write_back()
+
+
+async def through_gate(
+    stream: Stream, threaded: Sequence[HostCopy], gate: Gate, end: Submission, awaited: bool
+) -> None:
+    """For copies in a ring, whose gate keeps the context's later work back until they are done."""
+    await stream.resources.workers.wait_for_copies(threaded)
+    gate.open()
+    if not stream.was_abandoned:
+        stream.door.submit()
+    if awaited:
+        stream.counters.checkpoints += 1
+        await stream.waits.traced(stream.waits.reach(end))
+
+
+async def settle(stream: Stream, threaded: Sequence[HostCopy]) -> bool:
+    """Wait for them whatever happens. Says whether all of them copied everything."""
+    if not stream.finished.is_set():
+        stream.attend()  # the wait that was to submit them has been called off
+    wait = partial(stream.resources.workers.wait_for_copies, threaded)
+    await wait_at_exit(wait, None, abandon=False)
+    outcomes = [copy.finish() for copy in threaded]
+    return all(complete for complete, _, _ in outcomes)
+
+
+def check(stream: Stream, threaded: Sequence[HostCopy]) -> int:
+    """For copies that are done. Raises if the device failed, and returns any file's error."""
+    outcomes = [copy.finish() for copy in threaded]
+    for complete, device_error, file_error in outcomes:
+        if file_error:
+            return file_error
+        if device_error and not stream.was_abandoned:
+            with stream.resources.health.noticing_faults():
+                stream.state.stream.explain(device_error, is_refusal=False)
+        if not complete:
+            raise stream.refusal()
+    return 0
 
 
 async def wait_for_turn(stream: Stream, claim: Claim) -> None:
     """Until the calls that came earlier have done with the host memory that is claimed."""
     stream.counters.waiting_for_arrays += 1
     try:
-        await stream.claims.wait_for_turn(claim)
+        await parking.park(claim.waiter)
     finally:
         stream.counters.waiting_for_arrays -= 1
 
 
-class Download(NamedTuple):
-    #: What keeps the device memory valid.
-    owner: object
-    address: int
-    target: HostArray
-
-
-def _pieces(
-    queue: OpQueue, direction: Callable[[Block, int, HostArray], None], array: HostArray
-) -> Iterator[large_copies.Piece]:
-    workers = queue.resources.workers
-
-    async def move(piece: HostArray, staging: Block, start: int) -> None:
-        await workers.in_thread(workers.copy_limiter, direction, staging, start, piece)
-
-    for offset, piece in host_copies.pieces_of(array, host_copies.PIECE):
-        yield large_copies.Piece(offset, piece.nbytes, partial(move, piece))
-
-
-async def upload(queue: OpQueue, owner: object, address: int, source: HostArray) -> None:
-    source, nbytes = as_raw(source), source.nbytes
-    if not nbytes:
-        return
-    held: object = None if source.base is None else pinned_block(queue.device, source)
-    if held is not None:
-        start = source.ctypes.data
-    elif nbytes <= large_copies.AT_ONCE:
-        held = staging = await queue.stage(nbytes)
-        await host_copies.move(queue.resources.workers, host_copies.put, staging, 0, source)
-        start = staging.address
-    else:
-        pieces = _pieces(queue, host_copies.put, source)
-        await large_copies.upload(queue, owner, address, pieces, large_copies.usual_ring())
-        return
-    await queue.enqueue(add_records, ([records.upload(address, start, nbytes)], (owner, held)))
-
-
-async def download(stream: Stream, downloads: Sequence[Download]) -> None:
-    """Wait for all queued work and for these copies, as one checkpoint."""
-    staged, size = [], 0
-    large: list[Download] = []
-    for owner, address, target in downloads:
-        if not target.nbytes:
-            continue
-        pinned = pinned_block(stream.device, target)
-        if pinned is not None and not has_gaps(target.dtype):  # the device would write those too
-            record = records.download(target.ctypes.data, address, target.nbytes)
-            await stream.enqueue(add_records, ([record], (owner, pinned)))
-        elif size + target.nbytes <= large_copies.AT_ONCE and not large:
-            staged.append((size, owner, address, target))
-            size += padded(target.nbytes)
-        else:
-            large.append(Download(owner, address, target))
-    if staged:
-        staging = await stream.stage(size)
-        for offset, owner, address, target in staged:
-            record = records.download(staging.address + offset, address, target.nbytes)
-            await stream.enqueue(add_records, ([record], (owner, staging)))
-        await stream.waits.synchronize()
-        for offset, _, _, target in staged:
-            await host_copies.move(
-                stream.resources.workers, host_copies.get, staging, offset, target
-            )
-        del staging  # the large ones need staging too
-    elif large:
-        stream.counters.checkpoints += 1  # its pieces do the waiting
-    else:
-        stream.check()
-        await stream.waits.synchronize()
-    for owner, address, target in large:
-        pieces = _pieces(stream, host_copies.get, target)
-        await large_copies.download(stream, owner, address, pieces, large_copies.usual_ring())
+async def follow_copies_to(queue: OpQueue, ends: Sequence[HostEnd]) -> None:
+    """The host reads a strided view of pinned memory itself, so only after queued copies to it."""
+    for end in ends:
+        if end.pinned is not None and not end.is_direct:
+            stream = queue.as_stream()
+            if stream.state.shared or stream.state.uses(end.pinned):
+                stream.check()
+                return await stream.waits.reach(stream.door.record())

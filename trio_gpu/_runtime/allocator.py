@@ -16,9 +16,9 @@ from typing import Any
 import trio
 from trio.lowlevel import Task, current_task, enable_ki_protection
 
-from .._core.accounts import Account
+from .._core.blocks import Account, Block, Span
 from .._core.device_state import DeviceState
-from .._core.pool import SEGMENT, Block, Pool, Span
+from .._core.pool import SEGMENT, Pool
 from .._core.stream_state import StreamState
 from .._errors import GpuMemoryError
 from . import growth, parking
@@ -290,7 +290,8 @@ class Allocator:
         return idle_rounds
 
     def _is_busy(self) -> bool:
-        return bool(self._roster.busy or self._workers.running or self._device.lock.locked)
+        workers, locked = self._workers, self._device.lock.locked
+        return bool(self._roster.busy or workers.running or workers.copying or locked)
 
     async def _give_up(self, request: Request) -> None:
         """Another library or executor may have given memory back while we waited."""

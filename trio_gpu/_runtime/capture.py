@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn
 
 import trio
@@ -10,7 +10,6 @@ import trio
 from .._core.commands import CommandBuffer
 from .queueing import Op, Operand, OpQueue, Result
 from .resources import Counters
-from .staging import Staging
 
 _NEEDS_STAGING = "a copy from ordinary host memory, or a debug=True kernel on a GPU,"
 
@@ -22,48 +21,74 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-class _NoStaging(Staging):
-    def take_nowait(self, nbytes: int) -> NoReturn:
-        refuse(_NEEDS_STAGING)
+class _Entrance:
+    """It always has room."""
 
-    take_tiny = take_nowait
+    def __init__(self, capture: Capture, parent: OpQueue) -> None:
+        self._capture, self._parent = capture, parent
+
+    def check(self) -> None:
+        self._parent.check()
+        if self._capture.closed:
+            raise trio.ClosedResourceError("this recorder was closed when its capture ended")
+
+    def announce(self) -> None:
+        pass
+
+    def enqueue_nowait(
+        self, op: Op[Operand, Result], operand: Operand, _: bool = False, /
+    ) -> Result:
+        self.check()
+        return op(self._capture, self._capture.buffer, operand)
+
+    enqueue_now = enqueue_nowait
+
+    def add_first_launch(self, buffer: CommandBuffer, record: bytes, /) -> bool:
+        buffer.add(record)
+        return False
 
 
 class Capture(OpQueue):
     def __init__(self, parent: OpQueue) -> None:
-        resources = parent.resources
-        super().__init__(resources, parent.name, Counters())  # its launches are not yet made
+        super().__init__(parent.resources, parent.name, Counters())  # its launches are not yet made
+        self._use(_Entrance(self, parent))
         self._parent = parent
-        self.staging = _NoStaging(resources, resources.memory.account, lambda: None)
         self.buffer = CommandBuffer()
         #: The streams that made the other libraries' arrays among its arguments.
         self.producers: set[int] = set()
-        self._closed = False
+        self.closed = False
 
-    def check(self) -> None:
-        self._parent.check()
-        if self._closed:
-            raise trio.ClosedResourceError("this recorder was closed when its capture ended")
+    @property
+    def handle(self) -> None:
+        return None
 
-    def enqueue_nowait(
-        self,
-        op: Op[Operand, Result],
-        operand: Operand,
-        awaited: bool = False,
-        overflow: bool = False,
-    ) -> Result:
-        self.check()
-        return op(self, self.buffer, operand)
+    @property
+    def staging(self) -> NoReturn:
+        refuse(_NEEDS_STAGING)
 
-    def wait_for_room(self) -> Awaitable[None]:
-        return self._parent.wait_for_room()
+    def as_stream(self) -> NoReturn:
+        refuse(_NEEDS_STAGING)
 
     async def stage(self, nbytes: int) -> NoReturn:
         refuse(_NEEDS_STAGING)
 
+    def synchronize(self) -> NoReturn:
+        refuse("a call that waits")
+
+    async def enqueue(
+        self, op: Op[Operand, Result], operand: Operand, awaited: bool = False
+    ) -> Result:
+        return self.enqueue_nowait(op, operand)
+
+    async def wait_until_unlocked(self) -> None:
+        await self._parent.wait_until_unlocked()
+
     def add_stream_wait(self, buffer: CommandBuffer, stream: int | None) -> None:
         if stream is not None:
             self.producers.add(stream)
+
+    def numba_stream(self) -> int:
+        return 0
 
     def retained_on_device(self) -> Iterator[object]:
         yield from self.buffer.retained
@@ -71,6 +96,6 @@ class Capture(OpQueue):
 
     def close(self) -> CommandBuffer:
         """Hands over what was captured."""
-        self._closed = True
+        self.closed = True
         buffer, self.buffer = self.buffer, CommandBuffer()
         return buffer

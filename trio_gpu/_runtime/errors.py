@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -16,6 +17,10 @@ class BrokenGpuError(trio.BrokenResourceError):
 
 class NoRoom(trio.WouldBlock):
     """The stream takes no operation at the moment. `Stream.enqueue` waits until it does."""
+
+
+class NoStaging(NoRoom):
+    """The stream's share of the staging is in use. That too comes back by itself."""
 
 
 class NotReady(trio.WouldBlock):
@@ -56,6 +61,13 @@ class Health:
             self.fault = self._describe(error), cause
             self._on_fault()
         return _broken(*self.fault or (f"the device has failed: {error}", cause))
+
+    @contextlib.contextmanager
+    def noticing_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except DeviceFault as fault:
+            raise self.fail(fault) from fault.__cause__
 
     def broken(self) -> BrokenGpuError:
         assert self.fault is not None

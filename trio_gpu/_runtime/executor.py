@@ -13,7 +13,7 @@ from trio.lowlevel import cancel_shielded_checkpoint, enable_ki_protection
 
 from .._backends import discovery, records
 from .._backends.interface import DeviceFault
-from .._core.accounts import Account
+from .._core.blocks import Account
 from .._core.device_state import DeviceState, open_device
 from .._core.limits import Limits
 from .._core.pool import SEGMENT
@@ -32,6 +32,11 @@ _STAGING_LIMIT = 256 << 20
 _PAUSE = 2e-3
 _KEPT_SEGMENTS = 4
 _warned = False
+
+# A block's destructor calls these, and that layer knows nothing of Trio.
+enable_ki_protection(DeviceState.defer_free)
+enable_ki_protection(Roster.notify_from_thread)
+enable_ki_protection(Roster.from_thread)
 
 
 class KernelName(str):
@@ -150,6 +155,8 @@ class Executor:
         """Whether something will happen without any task's doing."""
         if self._workers.running or self._device.lock.locked:
             return True
+        if any(copy.is_moving for copy in self._workers.copying):
+            return True
         try:
             return any(stream.is_running() for stream in self._streams)
         except BrokenGpuError:
@@ -204,7 +211,7 @@ class Executor:
                     kernels.add(self._device.function_names[work.function])
         message = f"the device has failed: {error}. Kernels in flight: "
         message += ", ".join(sorted(kernels)) or "none of ours"
-        if any(stream.handed_out or stream.was_lent for stream in self._streams):
+        if any(s.loans.handed_out or s.loans.was_lent for s in self._streams):
             message += ", and any that were launched by hand or in run_sync"
         return message
 
@@ -217,6 +224,7 @@ class Executor:
         streams, self._streams = self._streams, set()
         for stream in streams:
             stream.abandon()
+        self._workers.stop_copies()
         for allocator in self._allocators:
             allocator.refuse_all()
         self._roster.notify_progress()
@@ -230,7 +238,7 @@ class Executor:
             else:
                 stream.state.seal()
         while streams:
-            for stream in [s for s in streams if _carry_on(s.state) and not s.loans]:
+            for stream in [s for s in streams if _carry_on(s.state) and not s.loans.calls]:
                 streams.remove(stream)
                 self._release(stream.state)
             time.sleep(_PAUSE * bool(streams))
@@ -240,7 +248,7 @@ class Executor:
         self._draining = True
         for stream in list(self._streams):
             stream.close()
-        while self._streams or self._workers.running:
+        while self._streams or self._workers.running or self._workers.copying:
             await self._roster.wait_for_progress()
 
     async def give_memory_back(self) -> None:

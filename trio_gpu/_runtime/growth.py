@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeVar
@@ -55,11 +56,8 @@ async def make(
     """Make streams, a graph or a module in a thread. They take device memory outside our pool."""
 
     async def attempt() -> T:
-        workers.preparing += key is not None
-        try:
+        with contextlib.nullcontext() if key is None else workers.counting_as_preparing():
             return await workers.start(fn, exclusive=exclusive, key=key).result()
-        finally:
-            workers.preparing -= key is not None
 
     try:
         return await attempt()

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from .._core.blocks import Block
 from .._core.commands import CommandBuffer
-from .._core.pool import Block
-from .errors import NoRoom
 from .resources import Counters, Resources
-from .staging import Staging
+
+if TYPE_CHECKING:
+    from .staging import Staging
+    from .stream import Stream
 
 Operand = TypeVar("Operand")
 Result = TypeVar("Result")
 
 #: Given a queue, its open buffer and an operand, it adds records and retains all that they use.
-#: Or it raises, having added none. It is a function, since making an object for every small job
-#: would cost as much as copying its data.
+#: Or it raises, having added none.
 Op = Callable[[Any, CommandBuffer, Operand], Result]
 
 
@@ -30,82 +31,89 @@ def add_records(
     buffer.retained.update(operand[1])
 
 
+class Entrance(Protocol):
+    """The calls of a queue that never wait. A stream's are those of its `Door`."""
+
+    def check(self) -> None:
+        """Raise unless it takes calls, from this thread."""
+
+    def announce(self) -> None:
+        """For a call that is about to yield, so that tasks which wait hold on for it."""
+
+    def enqueue_nowait(
+        self, op: Op[Operand, Result], operand: Operand, awaited: bool = False, /
+    ) -> Result:
+        """Queue the op, or raise `trio.WouldBlock` having done nothing.
+
+        `awaited` says that the caller goes straight on to wait for it, which will submit it.
+        """
+
+    def enqueue_now(
+        self, op: Op[Operand, Result], operand: Operand, may_block: bool = True, /
+    ) -> Result:
+        """Queue the op even if there is no room: it then waits in our own buffers.
+
+        On a stream that a user launches on by hand it cannot, since such a launch would overtake
+        it. There it goes to the driver if it `may_block`, and is otherwise refused.
+        """
+
+    def add_first_launch(self, buffer: CommandBuffer, record: bytes, /) -> bool:
+        """For ops. Says whether the driver has accepted it, and raises if it would not."""
+
+
 class OpQueue(ABC):
     """What the calls that can be captured need of a stream."""
-
-    staging: Staging
-    #: The stream as other libraries know it, if there is one.
-    handle: int | None = None
-    #: Whether a user has that stream, and may queue work on it at any moment.
-    handed_out = False
 
     def __init__(self, resources: Resources, name: str, counters: Counters) -> None:
         self.resources, self.device, self.name = resources, resources.device, name
         self.lock, self.claims, self.counters = resources.device.lock, resources.claims, counters
-        #: The tasks that wait for room. A new call waits behind them.
-        self.congested: Any = ()
-        #: How many calls there have been. While it rises, tasks that wait hold on for the others.
-        #: So a call that is about to yield, on its way to a wait, counts itself first.
-        self.calls = 0
+
+    def _use(self, entrance: Entrance) -> None:
+        """Its calls become this queue's own, with no Python in between."""
+        self.check, self.announce = entrance.check, entrance.announce
+        self.enqueue_nowait, self.enqueue_now = entrance.enqueue_nowait, entrance.enqueue_now
+        self.add_first_launch = entrance.add_first_launch
+
+    @property
+    @abstractmethod
+    def handle(self) -> int | None:
+        """The stream as other libraries know it, if there is one."""
+
+    # A capture refuses these four.
+
+    @property
+    @abstractmethod
+    def staging(self) -> Staging: ...
 
     @abstractmethod
-    def check(self) -> None:
-        """Raise unless it takes calls, from this thread."""
+    async def stage(self, nbytes: int) -> Block:
+        """A block of staging, for a caller that has to have it before it queues anything."""
 
     @abstractmethod
-    def enqueue_nowait(
-        self,
-        op: Op[Operand, Result],
-        operand: Operand,
-        awaited: bool = False,
-        overflow: bool = False,
+    def synchronize(self) -> Awaitable[None]: ...
+
+    @abstractmethod
+    def as_stream(self) -> Stream: ...
+
+    @abstractmethod
+    async def enqueue(
+        self, op: Op[Operand, Result], operand: Operand, awaited: bool = False
     ) -> Result:
-        """Queue the op, or raise `trio.WouldBlock` having done nothing.
-
-        `awaited` says that the caller goes straight on to `synchronize`, which will submit it.
-        With `overflow`, an op that the driver cannot have yet waits in our own buffers.
-        """
+        """Waits in line if need be. `NotReady` is left to the caller, who knows what it lacks."""
 
     @abstractmethod
-    def wait_for_room(self) -> Awaitable[None]: ...
-
     async def wait_until_unlocked(self) -> None:
         """For calls into other libraries, which would block in the driver."""
-        while self.lock.locked:
-            await self.wait_for_room()
 
     def retained_on_device(self) -> Iterator[object]:
         """All that unfinished work may use, on any stream of the device."""
         for stream in self.device.streams.copy():
             yield from stream.retained()
 
-    async def enqueue(
-        self, op: Op[Operand, Result], operand: Operand, awaited: bool = False
-    ) -> Result:
-        """`NotReady` is left to the caller, who knows how to get what the op lacks."""
-        while True:
-            try:
-                return self.enqueue_nowait(op, operand, awaited)
-            except NoRoom:
-                pass
-            await self.wait_for_room()
-
-    @abstractmethod
-    async def stage(self, nbytes: int) -> Block:
-        """Pinned staging for one copy."""
-
     @abstractmethod
     def add_stream_wait(self, buffer: CommandBuffer, stream: int | None) -> None:
         """For ops: later records follow the present work of another library's stream, if any."""
 
-    def add_first_launch(self, buffer: CommandBuffer, record: bytes) -> bool:
-        """For ops. Says whether the driver has accepted it, and raises if it would not."""
-        buffer.add(record)
-        return False
-
-    def is_idle(self) -> bool:
-        return False
-
+    @abstractmethod
     def numba_stream(self) -> Any:
         """For a kernel's extensions. As in numba, 0 is the default stream."""
-        return 0

@@ -20,8 +20,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from .._core.accounts import Account
-from .._core.pool import Block
+from .._core.blocks import Account, Block
 from . import parking
 
 #: Tasks that were just woken get this many rounds to drop what they hold, or to queue work on it.

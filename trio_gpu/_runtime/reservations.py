@@ -7,7 +7,7 @@ from collections import Counter
 from trio import Nursery
 from trio.lowlevel import Task, current_task
 
-from .._core.accounts import Account
+from .._core.blocks import Account
 
 
 class Reservations:

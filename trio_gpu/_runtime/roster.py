@@ -92,6 +92,9 @@ class Roster:
         if self.reclaiming:
             self.attend(stream)
 
+    def mark_idle(self, stream: Attended) -> None:
+        self.busy.discard(stream)
+
     def attend(self, stream: Attended) -> None:
         self.due[stream] = None
         self.wake()

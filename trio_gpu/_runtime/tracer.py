@@ -6,15 +6,21 @@ from collections.abc import Awaitable
 from time import perf_counter
 from typing import Literal
 
-from trio.lowlevel import current_task, in_trio_task
+from trio.lowlevel import Task, current_task, in_trio_task
 
 from .._backends import records
-from .._core.commands import Callback
+from .._core.dependencies import Callback
 from .._core.device_state import DeviceState
 from .._errors import GpuMemoryError
 from .._timeline.spans import Recording, Span
 
-_COPIES = {records.UPLOAD: "upload", records.DOWNLOAD: "download", records.COPY: "copy"}
+_COPIES = {
+    records.UPLOAD: "upload",
+    records.HOST_UPLOAD: "upload",
+    records.DOWNLOAD: "download",
+    records.HOST_DOWNLOAD: "download",
+    records.COPY: "copy",
+}
 
 
 class Tracer:
@@ -41,6 +47,11 @@ class StreamTimer:
         self._add, self._device, self._context = tracer.recording.add, device, context
         #: The task that last asked for work. A copy that tasks share is shown as that one's.
         self._task = "", 0
+        self._waiting_task: Task | None = None
+
+    def attribute_to(self, task: Task | None) -> None:
+        """Until this is called with None, work is queued on behalf of a task that waits."""
+        self._waiting_task = task
 
     def bracket(self, record: bytes, callbacks: list[Callback], *, by_caller: bool) -> list[bytes]:
         asked, events = perf_counter(), self._device.timing_events
@@ -50,7 +61,8 @@ class StreamTimer:
             return [record]
         kind, label = self._describe(record)
         if by_caller:
-            task = current_task() if in_trio_task() else None  # asyncio may call `launch_nowait`
+            # asyncio may call `launch_nowait`.
+            task = self._waiting_task or (current_task() if in_trio_task() else None)
             self._task = ("outside Trio", 0) if task is None else (task.name, id(task))
             self._add(Span("call", label, self._context, *self._task, asked, perf_counter()))
         owner = self._task

@@ -19,6 +19,7 @@ from .._core.poller import Watch
 from .._core.stream_state import Status, StreamState
 from .._core.submission import Submission
 from . import parking
+from .door import Door
 from .resources import Resources
 
 #: Enough for a wait of about 0.2 ms. Beyond that, the rounds that it saves matter little.
@@ -34,14 +35,9 @@ class Owner(Protocol):
     """What `Waits` asks of its stream."""
 
     name: str
-    #: Goes up at every call on its context.
-    calls: int
-
-    def record(self) -> Submission: ...
+    attend: Callable[[], None]
 
     def poll(self, submission: Submission) -> bool: ...
-
-    def attend(self) -> None: ...
 
     def expect(self, tasks: int) -> None: ...
 
@@ -65,11 +61,16 @@ class _Sync:
 
 class Waits:
     def __init__(
-        self, owner: Owner, state: StreamState, resources: Resources, wake: Callable[[], None]
+        self,
+        owner: Owner,
+        door: Door,
+        state: StreamState,
+        resources: Resources,
+        wake: Callable[[], None],
     ) -> None:
         """`wake` has the stream stepped, from any thread."""
         self._owner, self._state, self._resources, self._wake = owner, state, resources, wake
-        self._counters = resources.counters
+        self._door, self._counters = door, resources.counters
         self.coalescer: Coalescer[Task] = Coalescer()
         self._syncs: dict[int, _Sync] = {}
         #: Their numbers, as a heap.
@@ -80,7 +81,7 @@ class Waits:
         self._since = self._usual_wait = 0.0
         #: Whether a task is waiting alone, and whether it may still move to a later sync.
         self.alone = self._alone_may_join = False
-        #: The owner's `calls` at the coalescer's last tick, and when a lone wait last began to end.
+        #: The door's `calls` at the coalescer's last tick, and when a lone wait last began to end.
         self._calls_at_tick, self._calls_at_release = 0, -2
 
     def count(self) -> int:
@@ -124,17 +125,17 @@ class Waits:
         """Be the background task for a few rounds. That saves the two rounds of waking it and of
         being woken, which are half of what a lone wait costs.
         """
-        owner = self._owner
-        submission, calls = owner.record(), owner.calls
+        owner, door = self._owner, self._door
+        submission, calls = door.record(), door.calls
         self.alone = self._alone_may_join = True
         try:
             # A task that is on its way makes a call in this round, before ours or after it. If ours
             # is the only one since the last lone wait, it was not before, and one round will tell.
             quiet_rounds = 1 if calls == self._calls_at_release + 1 else QUIET_TICKS
-            while quiet_rounds and owner.calls == calls:
+            while quiet_rounds and door.calls == calls:
                 quiet_rounds -= 1
                 await cancel_shielded_checkpoint()
-            joined = owner.calls != calls
+            joined = door.calls != calls
             if not joined:
                 polls = _POLLS_BESIDE_WORKERS if self._resources.workers.running else _POLLS_ALONE
                 while not owner.poll(submission) and polls:
@@ -187,18 +188,18 @@ class Waits:
 
     def gather(self) -> bool:
         """A round has passed for the tasks in the coalescer. Says whether to wait for more."""
-        active, self._calls_at_tick = self._owner.calls != self._calls_at_tick, self._owner.calls
+        active, self._calls_at_tick = self._door.calls != self._calls_at_tick, self._door.calls
         more = not self.coalescer.tick(active)
         if not self._coalesced:
             if not more:
                 self._begin_coalesced()
             elif not self.coalescer.number:
-                self.coalescer.choose(self._owner.record().number)
+                self.coalescer.choose(self._door.record().number)
         return more
 
     def _begin_coalesced(self) -> None:
         if not self.coalescer.number:
-            self.coalescer.choose(self._owner.record().number)
+            self.coalescer.choose(self._door.record().number)
         self._begin(self.coalescer.number, self.coalescer.begin_sync())
         self.release()
 

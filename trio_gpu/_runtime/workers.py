@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -13,6 +14,8 @@ from trio.lowlevel import enable_ki_protection
 
 from .._backends.interface import DeviceFault
 from .._core.device_state import DeviceState
+from .._native.copies import HostCopy
+from . import copy_watcher
 from .errors import Health
 from .loops import call_soon
 
@@ -81,6 +84,8 @@ class Workers:
         self.running: set[object] = set()
         #: How many tasks are waiting for something that is made only once: a kernel, or streams.
         self.preparing = 0
+        #: The copies that tasks are waiting for native threads to finish.
+        self.copying: set[HostCopy] = set()
         self._token = trio.lowlevel.current_trio_token()
         self._shared: dict[Hashable, Job[Any]] = {}
         self.copy_limiter = new_limiter(min(device.backend.cores + 1, 16))
@@ -126,6 +131,29 @@ class Workers:
         job.finish(result)
         self.running.remove(job)
         self._on_done()
+
+    @contextlib.contextmanager
+    def counting_as_preparing(self) -> Iterator[None]:
+        self.preparing += 1
+        try:
+            yield
+        finally:
+            self.preparing -= 1
+
+    async def wait_for_copies(self, copies: Iterable[HostCopy]) -> None:
+        for host_copy in copies:
+            if not host_copy.done:
+                self.copying.add(host_copy)
+                try:
+                    await copy_watcher.of_this_run().wait(host_copy, self._device.backend.poll_time)
+                finally:
+                    self.copying.remove(host_copy)
+                    self._on_done()
+
+    def stop_copies(self) -> None:
+        """Their streams will take them no further."""
+        for host_copy in self.copying:
+            host_copy.stop()
 
     @enable_ki_protection
     async def in_thread(

@@ -17,10 +17,10 @@ PATIENCE = 10.0
 
 
 def _stream_of(gpu: GpuContext, what: str) -> Stream:
-    gpu._stream.check()
-    if not isinstance(gpu._stream, Stream):
+    gpu._queue.check()
+    if not isinstance(gpu._queue, Stream):
         refuse(what)
-    return gpu._stream
+    return gpu._queue
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def hold(gpu: GpuContext) -> Iterator[None]:
     watchdog.daemon = True
     watchdog.start()
     try:
-        stream.wait_for(held)
+        stream.door.wait_for(held)
         yield
     finally:
         in_time = held.end()
@@ -54,4 +54,5 @@ def inject_fault(gpu: GpuContext) -> None:
     """Make this executor's CPU device fail, as a GPU does at an illegal address."""
     stream = _stream_of(gpu, "a fault")
     stream.resources.stream_pool.inject_fault()
-    stream.retain([object()])  # like the kernel that it stands for, it is found by the exit's wait
+    # Like the kernel that it stands for, it is found by the exit's wait.
+    stream.door.retain([object()])

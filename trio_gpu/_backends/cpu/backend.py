@@ -73,7 +73,7 @@ class CpuBackend(Backend):
         # Polling on the only core would keep the stream's thread from running.
         self.poll_time = 2e-4 if self.cores > 1 else 0.0
         self._start_thread = start_thread
-        self._handles = Handles()
+        self._handles = Handles(self.cores)
 
     def load(self, code: native.NativeKernel) -> Function:
         return _CpuFunction(self._handles.add_function(code), code)

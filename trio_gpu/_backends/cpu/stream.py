@@ -11,10 +11,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from ..._native.drivers import python_driver
+from ..._native.queues import Submitter
 from .. import records
 from ..interface import BackendStream, DeviceFault, StartThread, StreamPool
 from ..records import Command, Launch
@@ -22,6 +24,9 @@ from .native import NativeKernel
 
 #: As deep as a CUDA stream. Where the driver would block, this fails, so that tests notice.
 _DEPTH = 1020
+#: As CUDA numbers them.
+_NOT_READY, _ILLEGAL_ADDRESS = 600, 700
+_LOST = "it waited for an event whose own executor failed"
 
 
 class _Point:
@@ -37,9 +42,13 @@ class _Point:
 
 
 class Handles:
-    """What the integers in records stand for."""
+    """What the integers in records stand for. To the compiled core, this is the driver."""
 
-    def __init__(self) -> None:
+    def __init__(self, cores: int) -> None:
+        self.submitter = Submitter(python_driver(self), cores)
+        #: Every stream, and those that no context has.
+        self.streams: dict[int, CpuStream] = {}
+        self.idle_streams: list[CpuStream] = []
         self.new = itertools.count(1).__next__
         self.functions: dict[int, NativeKernel] = {}
         self.events: dict[int, _Point] = {}
@@ -52,6 +61,15 @@ class Handles:
         handle = self.new()
         self.functions[handle] = code
         return handle
+
+    def submit(self, stream: int, record: bytes) -> int:
+        return self.streams[stream].execute(record)
+
+    def query(self, stream: int, event: int) -> int:
+        return self.streams[stream].progress(event)
+
+    def new_event(self) -> int:
+        return self.new()
 
 
 class CpuGraph:
@@ -71,10 +89,15 @@ class CpuStreamPool(StreamPool):
         self._fault: tuple[str, BaseException | None] | None = None
 
     def take(self, priority: int) -> BackendStream:
-        return CpuStream(self)
+        try:
+            stream = self.handles.idle_streams.pop()
+        except IndexError:
+            return CpuStream(self)
+        stream.move_to(self)
+        return stream
 
-    def give_back(self, stream: BackendStream) -> None:
-        pass
+    def give_back(self, stream: Any) -> None:
+        self.handles.idle_streams.append(stream)
 
     def new_hold(self) -> tuple[bytes, Callable[[], None]]:
         handle, point = self.handles.new(), _Point()
@@ -104,7 +127,7 @@ class CpuStreamPool(StreamPool):
         with self.handles.changed:
             self.handles.changed.wait_for(lambda: point.reached or self._fault)
         if point.lost:
-            self.fail("it waited for an event whose own executor failed", None)
+            self.fail(_LOST, None)
 
 
 def _fill(target: int, value: int, repeats: int, width: int) -> None:
@@ -118,13 +141,40 @@ class CpuStream(BackendStream):
         self._lock = threading.Lock()
         self._work: deque[Callable[[], object]] = deque()
         self._served = False
+        number = self._handles.new()
+        self._handles.streams[number] = self
+        super().__init__(self._handles.submitter, number, 0)
+
+    def move_to(self, pool: CpuStreamPool) -> None:
+        """Its queue lasts as long as the process, so another executor gets it when it is idle."""
+        self._pool = pool
+        self._forget_error()
 
     def submit(self, work: bytes, background: bool) -> int:
         self._pool.check()
-        self._put([self._action(record) for record in records.decode(work)])
+        return super().submit(work, background)
+
+    def execute(self, record: bytes) -> int:
+        """It takes records after a fault too, so that those who wait for its events hear of it."""
+        try:
+            self._put(self._action(*records.decode(record)))
+        except Exception as error:
+            self._pool.fail(str(error), error)
+            return _ILLEGAL_ADDRESS
         return 0
 
+    def progress(self, event: int) -> int:
+        ended = self._handles.events[event].reached if event else not self._served
+        if self._pool.stop.value and (event or ended):
+            return _ILLEGAL_ADDRESS
+        return 0 if ended else _NOT_READY
+
+    def explain(self, result: int, *, is_refusal: bool) -> NoReturn:
+        self._pool.check()
+        raise DeviceFault(_LOST)
+
     def block_until_room(self) -> None:
+        self.flush()
         while len(self._work) > _DEPTH // 2:
             time.sleep(1e-4)
 
@@ -165,11 +215,11 @@ class CpuStream(BackendStream):
         for record in graph.records:
             self._action(record)()
 
-    def _put(self, actions: list[Callable[[], object]]) -> None:
+    def _put(self, action: Callable[[], object]) -> None:
         with self._lock:
-            if len(self._work) + len(actions) > _DEPTH:
+            if len(self._work) >= _DEPTH:
                 raise RuntimeError("the stream is full: a GPU would block the event loop here")
-            self._work += actions
+            self._work.append(action)
             start, self._served = not self._served, True
         if start:
             self._pool.start_thread(self._serve, "trio_gpu CPU stream")
@@ -183,22 +233,15 @@ class CpuStream(BackendStream):
                 action = self._work.popleft()
             action()
 
-    def query(self, event: int, receipt: int) -> bool:
-        reached = self._handles.events[event].reached if event else self.idle()
-        self._pool.check()
-        return reached
-
-    def idle(self) -> bool:
-        return not self._served
-
     def wait_record(self) -> bytes:
         event = self._handles.new()
-        self._put([self._action(Command(records.RECORD_EVENT, (event,)))])
-        return records.command(records.WAIT_EVENT, event)
+        receipt = self.post(records.command(records.RECORD_EVENT, event))
+        return self.wait_until_submitted(receipt) + records.command(records.WAIT_EVENT, event)
 
     def precede(self, stream: int | None) -> None:
         point = _Point()
-        self._put([partial(self._pool.reach, point)])
+        self.flush()
+        self._put(partial(self._pool.reach, point))
         self._pool.wait_for(point)
         self._pool.check()
 

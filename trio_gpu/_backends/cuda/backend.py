@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
@@ -10,6 +9,8 @@ from cuda.bindings import driver as cu
 from numba import cuda
 
 from ..._errors import GpuMemoryError, NoGpuError
+from ..._native.drivers import cuda_driver
+from ..._native.queues import Submitter
 from .. import machine, records
 from ..interface import Backend, BuiltGraph, DeviceInfo, StreamPool
 from . import driver, toolkit
@@ -19,7 +20,6 @@ from .functions import CudaFunction, of_cubin, of_kernel
 from .graphs import CudaGraph
 from .memory import DeviceMemory, PinnedMemory
 from .stream import CudaStream, CudaStreamPool
-from .submitter import Submitter
 
 _NUMBA_BATCH = 10
 _DEVICE_MEMORY = int(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE)
@@ -80,7 +80,7 @@ class CudaBackend(Backend):
         lowest, highest = context.call(cu.cuCtxGetStreamPriorityRange)
         self.priorities = range(highest, lowest + 1)
         self.memory, self.pinned = DeviceMemory(context, highest), PinnedMemory(context)
-        submitter = Submitter(ctypes.CDLL("libcuda.so.1"))
+        submitter = Submitter(cuda_driver(int(context.handle)), self.cores)
         self._streams = CudaStreamPool(context, submitter, self.priorities)
         exports = CudaStream(context, submitter, 0)
         self.export_stream = exports.handle

@@ -11,12 +11,11 @@ from cuda.bindings import driver as cu
 from numba import cuda
 
 from ..._errors import GpuMemoryError
+from ..._native.queues import Submitter
 from .. import records
 from ..interface import BackendStream, DeviceFault, Refusal, StreamPool
-from .driver import NOT_READY, OUT_OF_MEMORY, Context
-from .submitter import Submitter
+from .driver import OUT_OF_MEMORY, Context
 
-_NOT_READY = int(NOT_READY)
 _MOST_HOLDS = 4096
 #: How many streams are made at a time, of the default priority and of each other. Each takes
 #: about half a MiB of device memory.
@@ -27,58 +26,23 @@ class CudaStream(BackendStream):
     handle: int
 
     def __init__(self, context: Context, submitter: Submitter, priority: int) -> None:
-        self._context, self._submitter, self.priority = context, submitter, priority
+        self._context, self.priority = context, priority
         event, self._export_event = context.new_event(False), context.new_event(False)
         #: CUDA cannot change a stream's kind, so `become_blocking` moves the work to a second one.
         self.handle = self._non_blocking = context.new_stream(priority)
         self._blocking = 0
-        self._native = submitter.new_stream(int(context.handle), self.handle, event)
-        self._address = ctypes.addressof(self._native)
-        #: The latest receipt.
-        self._posted: int = 0
+        super().__init__(submitter, self.handle, event)
         self._exporting = threading.Lock()
         self._numba_stream = None
 
-    def submit(self, work: bytes, background: bool) -> int:
-        submitter = self._submitter
-        # Once the thread has records of this stream, later ones must not overtake them.
-        if (background and submitter.has_thread) or self._native.done < self._posted:
-            receipt: int = submitter.post(self._address, work, len(work))
-            if receipt:
-                self._posted = receipt
-                return receipt
-            self.flush()
-        if result := submitter.submit(self._address, work, len(work)):
-            self._explain(result)
-        return self._posted
-
-    def _explain(self, result: int) -> NoReturn:
+    def explain(self, result: int, *, is_refusal: bool) -> NoReturn:
         self._context.check()
         reason = cu.CUresult(result).name
-        if self._native.error:
-            # Its caller has been told that it was queued, so this cannot be a mere refusal.
+        if is_refusal:
+            raise Refusal(reason, out_of_memory=result == OUT_OF_MEMORY)
+        if self.has_lost_records:
             raise DeviceFault(f"queued work was refused with {reason}")
-        raise Refusal(reason, out_of_memory=result == OUT_OF_MEMORY)
-
-    def flush(self) -> None:
-        if self._native.done < self._posted:
-            self._submitter.flush(self._address, self._posted)
-
-    def query(self, event: int, receipt: int) -> bool:
-        result = self._submitter.query(self._address, event, receipt)
-        if not result:
-            return True
-        if result != _NOT_READY:
-            try:
-                self._explain(result)
-            except Refusal as refusal:
-                raise DeviceFault(
-                    f"the driver will not say whether work has ended: {refusal}"
-                ) from None
-        return False
-
-    def idle(self) -> bool:
-        return bool(self._submitter.query(self._address, 0, self._posted) != _NOT_READY)
+        raise DeviceFault(f"the driver will not say whether work has ended: {reason}")
 
     def precede(self, stream: int | None) -> None:
         self.flush()
@@ -93,15 +57,17 @@ class CudaStream(BackendStream):
                 self._numba_stream = cuda.external_stream(self._blocking)
         if self.handle != self._blocking:
             self.precede(self._blocking)
-            self.handle = self._native.handle = self._blocking
+            self.handle = self._blocking
+            self._move_to(self.handle)
 
     def numba_stream(self) -> Any:
         return self._numba_stream
 
     def reset(self) -> None:
         """For the next context that gets it. It is idle."""
-        self.handle = self._native.handle = self._non_blocking
-        self._native.error = 0
+        self.handle = self._non_blocking
+        self._move_to(self.handle)
+        self._forget_error()
 
 
 class CudaStreamPool(StreamPool):

@@ -17,8 +17,9 @@ from numba import cuda
 
 from ..._arrays.dtypes import particulars
 from ..._arrays.exports import numba_array_type, numba_item_type
-from ..._arrays.layout import Layout, StridedLayout
+from ..._arrays.layout import ArrayType
 from ..._backends.interface import Function
+from ..._core.parameters import Part
 from ..._core.plan import LaunchPlan
 from ..interface import Adapted, EnumOf, RecordOf, TupleOf
 from ..parameters import Convert, Parameters, half_bits, single
@@ -34,10 +35,10 @@ class _ArrayKind(NamedTuple):
 
 
 def kind_of(description: Any) -> Hashable:
-    """A description less what numba does not compile for: the lengths and strides of arrays."""
+    """A description less what numba does not compile for: how the strides of arrays are aligned."""
     cls = type(description)
-    if cls is Layout or cls is StridedLayout:
-        dtype, ndim = description.dtype, len(description.shape)
+    if cls is ArrayType:
+        dtype, ndim = description.dtype, description.ndim
         key = particulars(dtype) if description.is_record else None
         return _ArrayKind(dtype, ndim, description.order, description.readonly, key)
     if cls is TupleOf:
@@ -73,15 +74,8 @@ class Signature:
         self.parameters = Parameters()
         #: For each value that is an address, the parameter that it becomes.
         self._pointers: dict[int, int] = {}
-        self._arrays: list[int] = []
-        self._values = self._next_constant = len(values)
         for source, (kind, argtype) in enumerate(values):
             self._add_value(source, kind, argtype)
-
-    def _add_constants(self, count: int) -> None:
-        for _ in range(count):
-            self.parameters.add("q", self._next_constant)
-            self._next_constant += 1
 
     def _add_pointer(self, source: int) -> None:
         self._pointers[source] = len(self.parameters)
@@ -92,12 +86,12 @@ class Signature:
         if isinstance(argtype, types.Array):
             if not isinstance(kind, _ArrayKind) or kind.ndim != argtype.ndim:
                 raise TypeError(f"an extension gave a {numba_type(kind)} for a {argtype}")
-            self._arrays.append(source)
             self.parameters.add("Q", None)
             self.parameters.add("Q", None)
-            self._add_constants(2)
+            self.parameters.add("q", source, part=Part.SIZE)
+            self.parameters.add("q", source, part=Part.ITEMSIZE)
             self._add_pointer(source)
-            self._add_constants(2 * argtype.ndim)
+            self.parameters.add_axes(source, argtype.ndim)
         elif isinstance(argtype, types.Record | types.CPointer):
             self._add_pointer(source)
         else:
@@ -105,14 +99,7 @@ class Signature:
                 self.parameters.add(format, source, convert)
 
     def plan(self, name: str, function: Function, **facts: Any) -> LaunchPlan:
-        return LaunchPlan(name, function, self.parameters, self._values, self._constants, **facts)
-
-    def _constants(self, layouts: Sequence[Any]) -> list[int]:
-        constants: list[int] = []
-        for source in self._arrays:
-            layout = layouts[source]
-            constants += layout.size, layout.itemsize, *layout.shape, *layout.strides
-        return constants
+        return LaunchPlan(name, function, self.parameters, **facts)
 
     def written_values(self, written: set[int] | None) -> set[int] | None:
         """From the parameters that `writes.written_parameters` found."""

@@ -4,8 +4,6 @@ The driver blocks its caller once about 1,020 operations are pending on a hardwa
 streams share channels. So we stop short of that, and wait in Trio instead.
 """
 
-from __future__ import annotations
-
 #: A stream may have `DEEP` while its executor has fewer than `DEEP_TOTAL`, and otherwise `SHALLOW`.
 DEEP = 640
 DEEP_TOTAL = 800
@@ -15,27 +13,24 @@ TOTAL = 4096
 BACKLOG = 16_384
 
 
-class Limits:
-    """Shared by the streams of one executor."""
+cdef class Limits:
+    """Shared by the streams of one executor.
 
-    __slots__ = ("in_flight",)
+    `in_flight` counts the operations that have been submitted, and are not yet known to have ended.
+    """
 
-    def __init__(self) -> None:
-        #: Operations that have been submitted, and are not yet known to have ended.
-        self.in_flight = 0
-
-    def add(self, operations: int) -> None:
+    cpdef add(self, Py_ssize_t operations):
         self.in_flight += operations
 
-    def room(self, queued: int) -> int:
+    cpdef Py_ssize_t room(self, Py_ssize_t queued) except? -1:
         """How many more operations a stream may take, that has so many already."""
         if self.in_flight < DEEP_TOTAL:
             return DEEP - queued
         return min(SHALLOW - queued, TOTAL - self.in_flight)
 
-    def is_crowded(self) -> bool:
+    def is_crowded(self):
         """Whether one stream's work is costing the others room."""
         return self.in_flight >= DEEP_TOTAL
 
-    def is_full(self) -> bool:
+    def is_full(self):
         return self.in_flight >= TOTAL

@@ -1,0 +1,149 @@
+"""`CommandBuffer`: work that has been asked for, as records, with all that it needs kept alive."""
+
+cimport cython
+
+from .._native cimport records
+from .._native.records cimport as_bytes, command
+
+
+@cython.final
+cdef class Arena:
+    """One block of pinned staging, from which small copies take a piece each.
+
+    An arena may have a *mirror* of the same size in device memory. Then it goes up and comes down
+    as a whole, and so many small `run` calls share one copy each way. `mirror` is the address at
+    which kernels see it.
+    """
+
+    def __init__(self, Block block not None, Block mirror):
+        self.block, self.mirror_block, self.address = block, mirror, block.address
+        self.mirror = block.address if mirror is None else mirror.address
+        self.size = block.nbytes if mirror is None else min(block.nbytes, mirror.nbytes)
+
+    cpdef size_t take(self, size_t nbytes, size_t result_bytes=0) except? 0:
+        """The offset of the next bytes, which go up with the next record. So many come down."""
+        cdef size_t offset = self.used
+        assert offset + nbytes <= self.size
+        if result_bytes:
+            self.results_end = offset + result_bytes
+        self.used += nbytes
+        return offset
+
+
+cdef class CommandBuffer:
+    """Records are only ever appended, by one thread. So another may `take` them meanwhile."""
+
+    def __init__(self, timer=None):
+        self.records = []
+        #: Memory is reused when its last reference goes, and these are the work's references.
+        self.retained = set()
+        #: For when the work has ended. A check raises `DeviceFault` if a kernel reported an
+        #: exception, and may be called any number of times. The callbacks come after the checks.
+        self.checks, self.callbacks = [], []
+        self.dependencies = []
+        #: Other streams, each with a number: if their work up to there fails, so does this.
+        self.leaders = ()
+        #: The arenas that have mirrors.
+        self.mirrored = []
+        self.timer = timer
+
+    cpdef add(self, bytes record, Py_ssize_t operations=1):
+        """A launch, a copy or a fill. If it becomes several operations in the driver, empty records
+        stand for the others, so that there is always one for each.
+        """
+        if self.timer is None:
+            self.records.append(record)
+        else:
+            self.records += self.timer.bracket(record, self.callbacks, by_caller=True)
+        if operations > 1:
+            self.records += [b""] * (operations - 1)
+
+    cpdef bint is_empty(self) except -1:
+        return not (self.records or self.retained or self.dependencies)
+
+    cpdef add_stream_wait(self, stream):
+        """A wait covers what the other stream has when the wait is submitted. So one that has not
+        been taken yet serves for later records too.
+        """
+        if stream != self.last_wait:
+            self.records.append(as_bytes(command(records.WAIT_STREAM, stream, 0, 0)))
+            self.last_wait = stream
+
+    def has_ops(self):
+        """Whether it has anything but waits for other libraries' streams."""
+        kinds = {record[0] for record in self.records if record}
+        return bool(self.dependencies or kinds - {records.WAIT_STREAM})
+
+    def add_leader(self, state, number):
+        self.leaders += ((state, number),)
+
+    def add_arena(self, Block block, Block mirror=None, *, bint for_kernels):
+        cdef Arena arena = Arena(block, mirror)
+        self.retained.add(block)
+        if mirror is not None:
+            self.retained.add(mirror)
+            self.mirrored.append(arena)
+            self.run_arena = arena
+        elif not for_kernels:
+            self.staging = arena
+        return arena
+
+    def open_launches(self, make):
+        """`joinable` has the launches that further calls may join. It is made on first use."""
+        if self.joinable is None:
+            self.joinable = make()
+        return self.joinable
+
+    def ending(self):
+        """For records that are to come last, and so are not submitted until it is sealed."""
+        if self._ending is None:
+            self._ending = CommandBuffer(self.timer)
+        return self._ending
+
+    cdef list shared_copy(self, bytes record):
+        if self.timer is None:
+            return [record]
+        return self.timer.bracket(record, self.callbacks, by_caller=False)
+
+    cpdef list take(self, list waits):
+        """What has not been taken yet, after these waits and the uploads that it needs."""
+        # The records are counted first, so that the arenas have all that those records read.
+        cdef Py_ssize_t first = self.taken
+        cdef Arena arena
+        cdef size_t start
+        self.taken, self.last_wait = len(self.records), None
+        for arena in self.mirrored:
+            start, arena.uploaded = arena.uploaded, arena.used
+            if arena.uploaded > start:
+                upload = command(
+                    records.UPLOAD, arena.mirror + start, arena.address + start, arena.used - start
+                )
+                waits += self.shared_copy(as_bytes(upload))
+        waits += self.records[first : self.taken]
+        self.submitted += len(waits)
+        return waits
+
+    def untake(self, callbacks):
+        """The driver refused the last record, so forget all but so many callbacks."""
+        del self.callbacks[callbacks:]
+
+    cdef void wait_for_room(self, Py_ssize_t operations) noexcept:
+        """It was begun when its stream had no room. So many more launches are in the backlog."""
+        self.needs_room = True
+        self.backlog += operations
+
+    cdef Py_ssize_t leave_backlog(self) noexcept:
+        cdef Py_ssize_t operations = self.backlog
+        self.backlog = 0
+        return operations
+
+    cpdef finish(self):
+        """No more is added. Append its ending, and bring the results in its arenas down."""
+        cdef Arena arena
+        if self._ending is not None:
+            self.records += self._ending.records
+            self.callbacks += self._ending.callbacks
+        for arena in self.mirrored:
+            if arena.results_end:
+                download = command(records.DOWNLOAD, arena.address, arena.mirror, arena.results_end)
+                self.records += self.shared_copy(as_bytes(download))

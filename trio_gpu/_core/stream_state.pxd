@@ -1,0 +1,26 @@
+from .commands cimport CommandBuffer
+from .limits cimport Limits
+from .submission cimport Submission
+
+
+cdef class StreamState:
+    cdef readonly object stream, status, submissions, thread
+    cdef readonly CommandBuffer buffer
+    cdef readonly Py_ssize_t sealed, completed, in_flight, backlog
+    cdef readonly bint shared
+    cdef Limits limits
+    cdef object events, lock, wake, timer, unsubmitted, submitting, fault, failure
+    cdef dict numbered
+    cdef Py_ssize_t verified
+
+    cpdef Py_ssize_t queued(self) except -1
+    cpdef bint has_work(self) except -1
+    cpdef begin_backlog(self)
+    cpdef count_backlog(self)
+    cpdef Submission seal(self, Submission submission=*)
+    cpdef submit(self, bint background=*, bint force=*, bint refusable=*)
+    cdef submit_buffer(self, CommandBuffer buffer, Submission submission, bint background, bint force)
+    cdef verify(self, Py_ssize_t number)
+    cdef fail_from(self, Py_ssize_t number, fault)
+    cpdef list retire(self, Py_ssize_t number)
+    cdef become(self, status)

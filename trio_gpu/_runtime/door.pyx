@@ -1,0 +1,280 @@
+"""`Door`: the one way by which work enters a stream, and the one policy for submitting it.
+
+An op that cannot be queued yet waits in the *line*, and is run from there on its task's behalf. So
+ops are served in the order of their arrival, however Trio shuffles their tasks. One that lacks
+staging steps aside into a second line, since the ops behind it may need none.
+
+`launch_nowait` cannot wait. When there is no room it adds to the *backlog*: work that stays in our
+own buffers until the driver has room. It first lets the head of the line in, so it starves nobody.
+
+An op is submitted at once, unless more is known to be coming: its own wait, the rest of a chain of
+`launch_nowait`, or the ops of a crowd of tasks. Those are submitted every `BATCH` records, and at
+the end of the round. Never while others may queue work by hand, which must come after them.
+"""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+
+from .._core.commands cimport CommandBuffer
+from .._core.stream_state cimport StreamState
+from .._core.submission cimport Submission
+
+from collections import OrderedDict
+
+import outcome
+import trio
+from trio.lowlevel import current_task, reschedule
+
+from .._backends.interface import DeviceFault, Refusal
+from .._core import limits
+from .._core.stream_state import Obstacle, Status
+from . import parking
+from .errors import NoRoom, NoStaging
+
+cdef enum:
+    #: With fewer operations in flight, it is sooner done to call the driver than to wake a thread.
+    FEW_OPERATIONS = 8
+    #: So many tasks that are woken together make a crowd.
+    MANY_TASKS = 16
+    BATCH = 32
+    #: A buffer is sealed once it has so many records, so that its memory can come back.
+    BUFFER_RECORDS = 128
+
+cdef object OPEN = Status.OPEN
+
+
+cdef class Door:
+    cdef StreamState state
+    cdef object stream, roster, health, lock, timer
+    cdef set busy
+    cdef unsigned long thread
+    #: How many calls there have been. While it rises, tasks that wait hold on for the others.
+    cdef readonly unsigned long long calls
+    #: Why work is still in the buffers, as the last attempt to submit found.
+    cdef readonly object obstacle
+    #: For each waiting task: its op, the operand, and whether it is awaited.
+    cdef readonly object line, staging_line
+    #: Whether many tasks are using it, so that each op is likely to have others behind it.
+    cdef bint is_crowded
+
+    def __init__(self, stream, StreamState state not None, resources, timer):
+        self.stream, self.state, self.timer = stream, state, timer
+        self.roster, self.health, self.lock = resources.roster, resources.health, stream.lock
+        self.busy, self.thread = self.roster.busy, state.thread
+        self.line, self.staging_line = OrderedDict(), OrderedDict()
+
+    cpdef check(self):
+        """Raise unless it takes calls, from this thread."""
+        if self.state.status is not OPEN or <unsigned long>PyThread_get_thread_ident() != self.thread:
+            raise self.stream.refusal()
+        self.calls += 1
+
+    def announce(self):
+        """For a call that is about to yield, on its way to a wait."""
+        self.calls += 1
+
+    def expect(self, Py_ssize_t tasks):
+        """So many tasks have been woken together, and will probably all come back."""
+        self.is_crowded = tasks >= MANY_TASKS
+
+    cpdef Py_ssize_t room(self) except? -1:
+        if self.obstacle is not None or self.lock.locked:
+            return 0
+        return self.state.limits.room(self.state.queued())
+
+    cdef inline bint has_line(self) except -1:
+        return len(<dict>self.line) or len(<dict>self.staging_line)
+
+    cdef inline bint is_in_other_hands(self) except -1:
+        return self.state.shared and self.stream.loans.is_in_other_hands()
+
+    cdef bint could_force(self) except -1:
+        """Whether only the driver lock is in the way, which would hold up a launch by hand too."""
+        has_room = self.state.limits.room(self.state.queued()) > 0
+        return has_room and self.obstacle is not Obstacle.DEPENDENCY
+
+    cdef inline mark_busy(self):
+        if self.stream not in self.busy:
+            self.roster.mark_busy(self.stream)
+
+    # Queueing.
+
+    def enqueue_nowait(self, op, operand, bint awaited=False):
+        self.check()
+        if self.has_line():
+            raise NoRoom
+        if self.room() <= 0:
+            self.stream.reap()
+            if self.room() <= 0:
+                raise NoRoom
+        return self.add(op, operand, awaited, False)
+
+    def enqueue_now(self, op, operand, bint may_block=True):
+        self.check()
+        if self.room() <= 0 and self.obstacle is None:
+            self.stream.reap()  # once there is an obstacle, the background task looks for room
+        cdef bint handed_out = self.state.shared and self.stream.loans.handed_out
+        if self.has_line():
+            self.serve(BATCH, not handed_out)
+            self.check()
+        if self.room() > 0:
+            return self.add(op, operand, False, True)
+        self.stream.attend()
+        if handed_out and not may_block and not self.could_force():
+            raise NoRoom(
+                "the stream has no room now, and a launch by hand on `gpu.stream` could overtake "
+                "one that was left waiting: use `await gpu.launch(...)`, which waits for room"
+            )
+        if self.state.backlog >= limits.BACKLOG:
+            raise trio.WouldBlock(
+                f"{self.state.backlog:,} operations are waiting in this context's buffer for room "
+                "in its stream: use `await gpu.launch(...)`, which waits for that"
+            )
+        return self.add_to_backlog(op, operand, True)
+
+    cdef add(self, op, operand, bint awaited, bint in_chain):
+        cdef StreamState state = self.state
+        cdef Py_ssize_t queued = state.queued()
+        result = op(self.stream, state.buffer, operand)
+        self.mark_busy()
+        cdef CommandBuffer buffer = state.buffer
+        cdef bint others_follow = queued > 0 and self.is_crowded or in_chain and queued >= FEW_OPERATIONS
+        cdef bint shared = self.is_in_other_hands()
+        if (awaited or others_follow) and len(buffer.records) - buffer.taken < BATCH and not shared:
+            if not awaited:
+                self.stream.attend()
+            return result
+        if len(buffer.records) >= BUFFER_RECORDS:
+            state.seal()
+        self.submit(shared)
+        # A launch by hand may come as soon as this call returns.
+        if shared and not awaited:
+            state.stream.flush()
+        return result
+
+    cdef add_to_backlog(self, op, operand, bint counted):
+        cdef StreamState state = self.state
+        state.begin_backlog()
+        cdef CommandBuffer buffer = state.buffer
+        cdef Py_ssize_t before = len(buffer.records)
+        result = op(self.stream, buffer, operand)
+        if counted and buffer is state.buffer and len(buffer.records) > before:
+            state.count_backlog()
+        self.mark_busy()
+        if self.state.shared and self.stream.loans.handed_out:
+            self.submit(True)
+            state.stream.flush()
+        elif self.obstacle is None:
+            self.submit()
+        elif len(state.buffer.records) >= limits.SHALLOW:
+            state.seal()
+            self.stream.reap()  # a long chain of launch_nowait gives the background task no turn
+        return result
+
+    def join_line(self, op, operand, bint awaited):
+        """Await the result at once. It is the op's."""
+        self.check()
+        if not self.line:
+            self.stream.attend()
+        waiting = parking.park(self.line)
+        self.line[current_task()] = op, operand, awaited
+        return waiting
+
+    cpdef bint serve(self, Py_ssize_t most, bint into_backlog=False) except -1:
+        """Run up to so many of the ops that wait. Says whether it ran any."""
+        cdef Py_ssize_t served = 0
+        self.is_crowded |= len(self.line) + len(self.staging_line) >= MANY_TASKS
+        while served < most and (into_backlog or self.room() > 0):
+            if self.staging_line and not self.stream.staging.is_short():
+                line = self.staging_line
+            elif self.line:
+                line = self.line
+            else:
+                break
+            served += 1
+            task, entry = line.popitem(last=False)
+            result = self.run_for(task, entry)
+            if result is None:
+                self.staging_line[task], task.custom_sleep_data = entry, self.staging_line
+                self.staging_line.move_to_end(task, last=line is self.line)
+            else:
+                reschedule(task, result)
+        if served:
+            self.stream.attend()
+        return served > 0
+
+    cdef run_for(self, task, tuple entry):
+        """The outcome, or None if it lacks staging."""
+        op, operand, awaited = entry
+        if self.timer is not None:
+            self.timer.attribute_to(task)
+        try:
+            if self.room() > 0:
+                return outcome.Value(self.add(op, operand, awaited, False))
+            return outcome.Value(self.add_to_backlog(op, operand, False))
+        except NoStaging:
+            return None
+        except BaseException as error:
+            return outcome.Error(error)
+        finally:
+            if self.timer is not None:
+                self.timer.attribute_to(None)
+
+    def refuse_all(self):
+        if self.has_line():
+            parking.fail_all(self.staging_line, self.stream.refusal)
+            parking.fail_all(self.line, self.stream.refusal)
+
+    # Submitting. Whichever call meets a `DeviceFault`, it becomes the executor's failure here.
+
+    cpdef submit(self, bint force=False):
+        cdef bint background = self.state.in_flight >= FEW_OPERATIONS or self.is_crowded
+        try:
+            obstacle = self.state.submit(background, force)
+        except DeviceFault as fault:
+            raise self.health.fail(fault) from fault.__cause__
+        if obstacle is not self.obstacle:
+            self.obstacle = obstacle
+            self.stream.attend()
+
+    def add_first_launch(self, CommandBuffer buffer not None, bytes record not None):
+        """If it can be, it is submitted at once and by itself, so that a refusal reaches its caller."""
+        if self.obstacle is None:
+            self.submit()
+        cdef bint is_next = self.obstacle is None and self.state.stream.flush()
+        cdef Py_ssize_t callbacks = len(buffer.callbacks)
+        buffer.add(record)
+        try:
+            return is_next and self.state.submit(False, False, True) is None
+        except Refusal:
+            buffer.untake(callbacks)
+            raise
+        except DeviceFault as fault:
+            raise self.health.fail(fault) from fault.__cause__
+
+    def record(self, Submission submission=None):
+        """Mark the present end of the work, and submit up to there if that can be done now."""
+        cdef CommandBuffer buffer = self.state.buffer
+        if not (buffer.records or buffer.submitted) and self.room() <= 0:
+            self.state.begin_backlog()  # an event takes room in the driver too
+        submission = self.state.seal(submission)
+        self.mark_busy()
+        self.submit()
+        return submission
+
+    def wait_for(self, dependency):
+        """Later work starts after it. The host does not wait."""
+        self.state.add_dependency(dependency)
+        if self.room() <= 0:
+            self.state.begin_backlog()
+        self.mark_busy()
+        self.submit(self.state.shared and self.stream.loans.handed_out)
+
+    def retain(self, objects, other_streams=()):
+        """Keep them until work that we cannot see has ended: this stream's, and those others'."""
+        if other_streams and self.room() <= 0:
+            self.state.begin_backlog()  # hundreds of calls may come while the stream stands still
+        for other in other_streams:
+            self.state.buffer.add_stream_wait(other)
+        self.state.buffer.retained.update(objects)
+        self.mark_busy()

@@ -1,0 +1,104 @@
+"""`Loans`: who else may queue work on a stream, by `gpu.stream` or inside `run_sync`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from trio.lowlevel import enable_ki_protection
+
+from .._arrays import exports
+from .._backends.interface import DeviceFault
+from .._core.stream_state import Status, StreamState
+from .door import Door
+from .resources import Resources
+from .waits import Waits
+
+# An export submits from whichever task asks for it, and that layer knows nothing of Trio.
+enable_ki_protection(exports.flush)
+
+
+class Loans:
+    def __init__(
+        self,
+        state: StreamState,
+        door: Door,
+        waits: Waits,
+        resources: Resources,
+        attend: Callable[[], None],
+        for_libraries: bool,
+    ) -> None:
+        self._state, self._door, self._waits, self._attend = state, door, waits, attend
+        self._device, self._health = resources.device, resources.health
+        #: Whether PyTorch and CuPy use the stream in `run_sync`, rather than their default one.
+        self.for_libraries = for_libraries
+        #: Whether a user has it, and so may launch on it at any moment.
+        self.handed_out = False
+        #: How many `run_sync` calls are under way, and whether there has ever been one.
+        self.calls, self.was_lent = 0, False
+        #: Whether such a call has ended without waiting for the work of its function.
+        self._has_orphaned_work = False
+
+    def is_in_other_hands(self) -> bool:
+        """Whether others may queue work at any moment. A later `run_sync` waits for ours first."""
+        return self.handed_out or (self.for_libraries and self.calls > 0)
+
+    def share(self) -> None:
+        """Work that we know nothing of may be queued from now on. Any thread may call this."""
+        self._state.share()
+        self._device.shared_streams.add(self._state)
+        with self._health.noticing_faults():
+            exports.flush(self._state)
+
+    def hand_out(self) -> Any:
+        """The stream as numba has it, for work that is queued by hand."""
+        if not self.handed_out:
+            with self._health.noticing_faults():
+                self._state.become_blocking()
+        numba_stream = self._state.stream.numba_stream()
+        self.handed_out = True
+        self.share()
+        return numba_stream
+
+    def may_have_unfinished_ops(self) -> bool:
+        """Other than those of `run_sync` calls that are still under way."""
+        if (self.handed_out or self._has_orphaned_work) and not self._state.stream.idle():
+            return True
+        self._has_orphaned_work = False
+        return any(buffer.has_ops() for buffer in self._state.buffers())
+
+    def follow_if_unused(self, *other_streams: int) -> bool:
+        """If nothing else is using the stream, its later work follows other libraries'.
+
+        That takes no buffer, and so no event and no sync to let go of one. Says whether it did.
+        """
+        state = self._state
+        if self.calls or state.has_work() or self._waits.coalescer.waiters:
+            return False
+        return not self._device.lock.locked and all(map(state.wait_for_stream, other_streams))
+
+    def begin_call(self) -> None:
+        self.calls, self.was_lent = self.calls + 1, True
+
+    def end_call(self, retained: Iterable[object], other_streams: Sequence[int]) -> bool:
+        """The work that the function queued, here or on the other streams, may be using these.
+
+        Says whether all work has ended already, as it often has when the loop has woken up.
+        """
+        self.calls -= 1
+        status = self._state.status
+        if status in (Status.ABANDONED, Status.CLOSED):
+            return False
+        try:
+            unused = status is Status.OPEN and self.follow_if_unused(*other_streams)
+            if unused and self._state.stream.query(0, 0):
+                return True
+        except DeviceFault:
+            pass  # the caller's wait meets it again
+        self._door.retain(retained, other_streams)
+        self._attend()
+        return False
+
+    def orphan_work(self) -> None:
+        """A call is ending without having waited for the work of its function."""
+        self._has_orphaned_work = True
