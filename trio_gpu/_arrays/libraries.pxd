@@ -1,4 +1,4 @@
 from .layout cimport Foreign
 
-cpdef str library_of(type cls)
+cpdef str library_of(cls)
 cpdef Foreign borrow_from_library(int gpu, value)

@@ -18,7 +18,7 @@ cdef dict libraries = {}, tensor_items = {}
 cdef object strided = None, current_stream = None
 
 
-cpdef str library_of(type cls):
+cpdef str library_of(cls):
     """Which of the libraries that we know an array's class belongs to."""
     library = libraries.get(cls)
     if library is None:
@@ -28,7 +28,7 @@ cpdef str library_of(type cls):
     return library
 
 
-cdef str find_library(type cls):
+cdef str find_library(cls):
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
     if "torch" in packages and issubclass(cls, sys.modules["torch"].Tensor):
         return "torch"
