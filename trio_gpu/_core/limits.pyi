@@ -1,0 +1,16 @@
+from typing_extensions import disjoint_base
+
+DEEP: int
+DEEP_TOTAL: int
+SHALLOW: int
+TOTAL: int
+BACKLOG: int
+
+@disjoint_base
+class Limits:
+    @property
+    def in_flight(self) -> int: ...
+    def add(self, operations: int) -> None: ...
+    def room(self, queued: int) -> int: ...
+    def is_crowded(self) -> bool: ...
+    def is_full(self) -> bool: ...

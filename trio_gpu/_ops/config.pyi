@@ -1,0 +1,9 @@
+from typing import final
+
+from .._backends.records import LaunchConfig
+from .._core.plan import LaunchPlan
+
+@final
+class Config:
+    def as_tuple(self) -> LaunchConfig: ...
+    def cannot_run(self, plan: LaunchPlan, reason: object) -> ValueError: ...
