@@ -34,7 +34,8 @@ def field_ranges(dtype: DType, offset: int = 0) -> tuple[tuple[int, int], ...]:
     if not has_gaps(dtype):
         return ((offset, offset + dtype.itemsize),)
     record = dtype.base
-    fields = [(record.fields or {})[name][:2] for name in record.names or ()]
+    assert record.names is not None and record.fields is not None
+    fields = [record.fields[name][:2] for name in record.names]
     return tuple(
         each
         for item in range(offset, offset + dtype.itemsize, record.itemsize)

@@ -185,7 +185,7 @@ async def wait_and_join(stream: Stream, account: Account, call: Call) -> Place:
 def join(stream: Stream, buffer: CommandBuffer, call: Call) -> Place:
     """The op. The caller goes straight on to `synchronize`."""
     kernel, located = call[0], call[1]
-    launches = buffer.joinable or buffer.open_launches(_Open)
+    launches: _Open = buffer.joinable or buffer.open_launches(_Open)
     if located is None:
         if (table := launches.unordered.get(kernel)) is None:
             return _begin(stream, buffer, call, launches.unordered)

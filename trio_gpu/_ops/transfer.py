@@ -63,6 +63,7 @@ async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], opera
         await _enqueue(stream, copies, op, operand, True)
         threaded = copies.uploads + copies.downloads
         if copies.gate is not None:
+            assert copies.end is not None
             await through_gate(stream, threaded, copies.gate, copies.end, copies.awaited)
         elif copies.awaited:
             await stream.waits.synchronize()

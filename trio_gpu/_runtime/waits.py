@@ -35,7 +35,9 @@ class Owner(Protocol):
     """What `Waits` asks of its stream."""
 
     name: str
-    attend: Callable[[], None]
+
+    @property
+    def attend(self) -> Callable[[], None]: ...
 
     def poll(self, submission: Submission) -> bool: ...
 
