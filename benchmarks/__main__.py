@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import time
 import traceback
 import warnings
 
@@ -13,6 +14,7 @@ import trio_gpu
 from .harness import Report
 
 GROUPS = (
+    "sizes",
     "small_jobs",
     "latency",
     "load",
@@ -47,16 +49,24 @@ def main() -> int:
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown group {unknown.pop()}: choose from {', '.join(GROUPS)}")
     warnings.filterwarnings("ignore", ".*Grid size")  # numba's, about the peers' small launches
-    report, failed = Report(), False
+    report, failed, took = Report(), [], {}
     for name in options.groups or GROUPS:
+        start = time.perf_counter()
         try:
             trio.run(measure, name, options.device, report, options.quick)
         except Exception:
             traceback.print_exc()
-            failed = True
+            failed.append(name)
+        took[name] = time.perf_counter() - start
+        print(f"  {name} took {took[name]:.1f} s", flush=True)
         if options.json:
             report.save(options.json)
-    return int(failed)
+    print("\nSeconds:", ", ".join(f"{name} {seconds:.1f}" for name, seconds in took.items()))
+    if report.missed:
+        print("Outside their bounds for an H100:", *report.missed, sep="\n")
+    if failed:
+        print("Failed:", ", ".join(failed))
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
 
@@ -33,6 +33,8 @@ def label(size: int) -> str:
 class Report:
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
+        #: The printed lines of the figures that missed their bounds.
+        self.missed: list[str] = []
         self._group = self._device = ""
 
     def begin(self, group: str, device: str) -> None:
@@ -57,7 +59,10 @@ class Report:
             verdict = f"{'met' if value <= at_most else 'MISSED'}: at most {at_most:.4g}"
         row = {"group": self._group, "name": name, "value": value, "unit": unit, "note": note}
         self.rows.append(row | {"at_least": target, "at_most": at_most})
-        print(f"  {name:68} {figure(value):>9} {unit:7} {verdict} {note}".rstrip(), flush=True)
+        line = f"  {name:68} {figure(value):>9} {unit:7} {verdict} {note}".rstrip()
+        print(line, flush=True)
+        if verdict.startswith("MISSED"):
+            self.missed.append(line)
         return value
 
     def skip(self, name: str, why: str) -> None:
@@ -105,6 +110,14 @@ async def seconds(async_fn: Callable[[], Awaitable[object]], repeats: int = 7) -
         await async_fn()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+async def take_turns(
+    ways: Mapping[str, Callable[[], Awaitable[float]]], turns: int, *, warm_up: bool = True
+) -> dict[str, float]:
+    """The median of each way's figures. A change in the machine's speed falls on all the ways."""
+    samples = [[await way() for way in ways.values()] for _ in range(warm_up + turns)]
+    return dict(zip(ways, np.median(samples[warm_up:], axis=0).tolist(), strict=True))
 
 
 async def rate(nbytes: int, call: Callable[[], Awaitable[object]], repeats: int = 5) -> float:

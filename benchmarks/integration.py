@@ -10,12 +10,12 @@ from numba import cuda
 
 import trio_gpu
 
-from .harness import check, peer, seconds
+from .harness import check, peer, seconds, take_turns
 from .kernels import increment
 
 
 async def graphs(gpu, report):
-    x, repeats = await gpu.zeros(1024, np.float32), 30
+    x, repeats, turns = await gpu.zeros(1024, np.float32), 10, 5
 
     async def hundred(context):
         for _ in range(100):
@@ -23,19 +23,16 @@ async def graphs(gpu, report):
 
     graph = await gpu.capture(hundred)
 
-    async def timed(name, queue):
-        async def once():
-            await queue()
-            await gpu.synchronize()
+    async def with_replay():
+        await gpu.replay(graph)
+        await gpu.synchronize()
 
-        await gpu.to_device(0, out=x)
-        took = await seconds(once, repeats)
-        check((await gpu.to_host(x) == 100 * (repeats + 1)).all(), name)
-        return report.add(f"100 small kernels, {name}", took * 1e6, "us")
+    async def with_launch():
+        await hundred(gpu)
+        await gpu.synchronize()
 
-    ours = await timed("replay", lambda: gpu.replay(graph))
-    await timed("launch", lambda: hundred(gpu))
-    if peer(gpu, report, "numba"):
+    ways = {"replay": with_replay, "launch": with_launch}
+    if numba := peer(gpu, report, "numba"):
         stream, y = cuda.stream(), cuda.to_device(np.zeros(1024, np.float32))
 
         async def with_numba():
@@ -43,16 +40,20 @@ async def graphs(gpu, report):
                 increment[4, 256, stream](y)
             stream.synchronize()
 
-        theirs = report.add(
-            "100 small kernels, numba", await seconds(with_numba, repeats) * 1e6, "us"
-        )
-        check((y.copy_to_host() == 100 * (repeats + 1)).all(), "numba")
-        report.add("100 small kernels, numba / replay", theirs / ours, "x", 12)
+        ways["numba"] = with_numba
+    timed = {name: partial(seconds, way, repeats) for name, way in ways.items()}
+    times, each = await take_turns(timed, turns, warm_up=False), 100 * turns * (repeats + 1)
+    check((await gpu.to_host(x) == 2 * each).all(), "replays and launches")
+    for name, took in times.items():
+        report.add(f"100 small kernels, {name}", took * 1e6, "us")
+    if numba:
+        check((y.copy_to_host() == each).all(), "numba")
+        report.add("100 small kernels, numba / replay", times["numba"] / times["replay"], "x", 12)
 
 
 async def trivial_calls(gpu, report, quick, torch):
     """`run_sync` beside a thread that calls the same function, and then waits for a stream."""
-    count, turns = (20, 2) if quick else (500, 9)
+    count, turns = (20, 2) if quick else (500, 5)
     counter = itertools.count()
     stream = None
     if gpu.device.kind == "cuda":
@@ -68,28 +69,38 @@ async def trivial_calls(gpu, report, quick, torch):
         with torch.cuda.stream(stream):
             return then_wait()
 
+    async def calls(call, fn, *args):
+        first = next(counter) + 1
+        results = [await call(fn, *args) for _ in range(count)]
+        check(results == [*range(first, first + count)], "a trivial call")
+
+    def timed(*args):
+        return seconds(partial(calls, *args), 1)
+
+    async def on_a_library_stream():
+        async with gpu.fork(library_stream=True) as fork:
+            return await timed(fork.run_sync, next, counter)
+
     ways = {
-        "run_sync": lambda: gpu.run_sync(next, counter),
-        "to_thread with a sync": lambda: trio.to_thread.run_sync(then_wait),
+        "run_sync": partial(timed, gpu.run_sync, next, counter),
+        "run_sync with library_stream": on_a_library_stream,
+        "to_thread with a sync": partial(timed, trio.to_thread.run_sync, then_wait),
     }
     if torch:
-        ways["to_thread with a stream and a sync"] = lambda: trio.to_thread.run_sync(on_a_stream)
-
-    async def calls(way):
-        first = next(counter) + 1
-        check([await way() for _ in range(count)] == [*range(first, first + count)], "run_sync")
-
-    samples = [
-        [await seconds(partial(calls, way), 1) for way in ways.values()] for _ in range(turns)
-    ]
+        ways["to_thread with a stream and a sync"] = partial(
+            timed, trio.to_thread.run_sync, on_a_stream
+        )
     rates = {
         name: report.add(f"a trivial call, {name}", count / took, "calls/s")
-        for name, took in zip(ways, np.median(samples, axis=0), strict=True)
+        for name, took in (await take_turns(ways, turns, warm_up=False)).items()
     }
-    ours = rates.pop("run_sync")
-    for name, theirs in rates.items():
-        target = 0.8 if name == "to_thread with a sync" else None
-        report.add(f"a trivial call, run_sync / {name}", ours / theirs, "x", target)
+    for ours, theirs, target in (
+        ("run_sync", "to_thread with a sync", 0.8),
+        ("run_sync with library_stream", "to_thread with a stream and a sync", None),
+    ):
+        if theirs in rates:
+            ratio = rates[ours] / rates[theirs]
+            report.add(f"a trivial call, {ours} / {theirs}", ratio, "x", target)
 
 
 async def serve(ask, inputs, expected, each):

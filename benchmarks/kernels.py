@@ -16,6 +16,20 @@ def square(a):
 
 
 @cuda.jit
+def square_into(a, out):
+    i = cuda.grid(1)
+    if i < a.size:
+        out[i] = a[i] * a[i]
+
+
+@cuda.jit
+def add(a, b, out):
+    i = cuda.grid(1)
+    if i < a.size:
+        out[i] = a[i] + b[i]
+
+
+@cuda.jit
 def increment(a):
     i = cuda.grid(1)
     if i < a.size:

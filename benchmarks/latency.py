@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import trio
@@ -10,7 +11,7 @@ from numba import cuda
 
 from trio_gpu._compilers import kernel_for
 
-from .harness import check, seconds
+from .harness import MIB, check, label, seconds
 from .kernels import increment, spin, spin_everywhere, square, steps_per_second
 
 _offsets = itertools.count(1)
@@ -182,6 +183,33 @@ async def heartbeats(gpu, report, quick, steps):
         stream.synchronize()
 
 
+async def share_of_a_core(async_fn):
+    """In percent. The process's clock counts every thread, native ones and the driver's too."""
+    start, cpu = time.perf_counter(), time.process_time()
+    await async_fn()
+    return 100 * (time.process_time() - cpu) / (time.perf_counter() - start)
+
+
+async def waiting(gpu, report, quick, second):
+    cell, duration = await gpu.zeros(1, np.float64), 0.05 if quick else 0.5
+    steps, name = int(duration * second), "CPU used while waiting for a 500 ms kernel"
+    share = await share_of_a_core(lambda: gpu.run(spin, cell, steps, grid=1, block=1))
+    report.add(name, share, "%", at_most=5)
+
+    # One download fits in its staging, and the other goes through that as through a ring.
+    for size in (MIB,) if quick else (16 * MIB, 256 * MIB):
+        x, out = await gpu.zeros(size, np.uint8), np.empty(size, np.uint8)
+        await gpu.to_host(x, out=out)  # pinning the staging is work, not waiting
+        await gpu.to_device(7, out=x)
+        await gpu.launch(spin, cell, steps, grid=1, block=1)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(gpu.to_host, x, out=out))
+            # So is the copy itself. The count therefore ends before the kernel does.
+            share = await share_of_a_core(lambda: trio.sleep(0.8 * duration))
+        check((out == 7).all(), "a download behind a kernel")
+        report.add(f"{name}, with a download of {label(size)} behind it", share, "%", at_most=5)
+
+
 async def overlap(gpu, report, quick, second):
     cells = [await gpu.zeros(1, np.float64) for _ in range(2)]
 
@@ -189,11 +217,6 @@ async def overlap(gpu, report, quick, second):
         return lambda context: context.run(spin, cell, int(duration * second), grid=1, block=1)
 
     scale = 0.1 if quick else 1
-    start, cpu = time.perf_counter(), time.process_time()
-    await spinning(cells[0], 0.5 * scale)(gpu)
-    share = (time.process_time() - cpu) / (time.perf_counter() - start)
-    report.add("CPU used while waiting for a 500 ms kernel", share * 100, "%", at_most=5)
-
     jobs = [spinning(cell, 0.1 * scale) for cell in cells]
     report.add("one 100 ms kernel", await seconds(lambda: jobs[0](gpu), 3) * 1e3, "ms")
     took = await seconds(lambda: gpu.gather(*jobs, overlap=True), 3)
@@ -289,6 +312,7 @@ async def large_copies(gpu, report, quick):
 async def measure(gpu, report, quick):
     second = await steps_per_second(gpu)
     await heartbeats(gpu, report, quick, int(second * (0.01 if quick else 0.1)))
+    await waiting(gpu, report, quick, second)
     await overlap(gpu, report, quick, second)
     await priorities(gpu, report, quick)
     await large_copies(gpu, report, quick)

@@ -67,7 +67,7 @@ async def measure(gpu, report, quick):
 
     # The ways take turns, so that a change in the machine's speed falls on all of them.
     turns = []
-    for _ in range(2 if quick else 8):
+    for _ in range(2 if quick else 6):
         rates = {
             "run, 256 tasks, Trio": await in_tasks(with_run, 256, many),
             "run, 1 task, Trio": await in_tasks(with_run, 1, lone),
@@ -77,7 +77,7 @@ async def measure(gpu, report, quick):
             found = await trio.to_thread.run_sync(run_loop, new_loop, device_name(gpu), many, lone)
             rates |= {f"{name}, a portal under {kind}": rate for name, rate in found.items()}
         if torch:
-            rates[TORCH] = blocking(with_torch, 2000)
+            rates[TORCH] = await blocking(with_torch, 2000)
         turns.append(rates)
     rates = {
         name: report.add(name, statistics.median(turn[name] for turn in turns[1:]), "jobs/s")

@@ -1,19 +1,23 @@
 """The small job: 4 KiB up, one kernel, 4 KiB down, wait."""
 
-import statistics
+import itertools
 import time
+from functools import partial
 
 import numpy as np
 import trio
 from numba import cuda
 
-from .harness import check, peer, seconds
-from .kernels import increment, square
+from .harness import check, peer, seconds, take_turns
+from .kernels import add, increment, square
 
 VALUES = np.linspace(0, 2, 1024, dtype=np.float32)
 SQUARES = (VALUES * VALUES).tobytes()
 ONE_SYNC, A_GRAPH = "PyTorch, pinned, one sync for 256 jobs", "PyTorch, a graph for the job"
 PARKING = "Trio alone, 256 tasks that park and wake"
+ONE_SHAPE, NEW_SHAPES = "run, one shape", "run, a new length and grid at each call"
+#: The launches in a chain.
+CHAIN = 200
 
 
 @cuda.jit
@@ -44,12 +48,35 @@ def ours(gpu):
     return with_run, with_three_calls
 
 
-async def in_tasks(job, tasks, each):
+def shaped_ways(gpu, many, lone):
+    """One job, with shapes that never repeat, and with the one shape that is their average."""
+    longest = np.linspace(2, 4, 1999, dtype=np.float32)
+    is_right = (longest * longest).tobytes().startswith
+
+    async def job(numbers):
+        number = next(numbers)
+        values = longest[: 1 + number % 1999].copy()
+        await gpu.run(square, values, grid=8 + number % 83, block=256)
+        return values
+
+    average = next(n for n in itertools.count(999, 1999) if n % 83 == 41)
+    jobs = {
+        ONE_SHAPE: partial(job, itertools.repeat(average)),
+        NEW_SHAPES: partial(job, itertools.count()),
+    }
+    return {
+        f"{name}, {crowd}": partial(in_tasks, job, tasks, each, is_right)
+        for crowd, tasks, each in (("256 tasks", 256, many), ("1 task", 1, lone))
+        for name, job in jobs.items()
+    }
+
+
+async def in_tasks(job, tasks, each, is_right=SQUARES.__eq__):
     """Jobs a second."""
 
     async def task():
         for _ in range(each):
-            check((await job()).tobytes() == SQUARES, "a small job")
+            check(is_right((await job()).tobytes()), "a small job")
 
     start = time.perf_counter()
     async with trio.open_nursery() as nursery:
@@ -94,14 +121,14 @@ async def only_parking(tasks, each):
     return rate
 
 
-def blocking(job, count):
+async def blocking(job, count):
     start = time.perf_counter()
     for _ in range(count):
         check(job().tobytes() == SQUARES, "a small job")
     return count / (time.perf_counter() - start)
 
 
-def tuned_torch(torch):
+async def tuned_torch(torch):
     """PyTorch as its experts write it, with every buffer made beforehand."""
     pinned = [torch.empty(1024, pin_memory=True) for _ in range(256)]
     buffers = [(each, each.numpy(), torch.empty(1024, device="cuda")) for each in pinned]
@@ -111,7 +138,7 @@ def tuned_torch(torch):
         device.mul_(device)
         host.copy_(device, non_blocking=True)
 
-    def with_one_sync(rounds=8):
+    async def with_one_sync(rounds=8):
         start = time.perf_counter()
         for _ in range(rounds):
             for host, view, device in buffers:
@@ -122,7 +149,7 @@ def tuned_torch(torch):
                 check(view.copy().tobytes() == SQUARES, "a small job")
         return rounds * len(buffers) / (time.perf_counter() - start)
 
-    with_one_sync(1)
+    await with_one_sync(1)
     graph, (host, view, device) = torch.cuda.CUDAGraph(), buffers[0]
     with torch.cuda.graph(graph):
         queue(host, device)
@@ -136,10 +163,10 @@ def tuned_torch(torch):
     return {ONE_SYNC: with_one_sync, A_GRAPH: lambda: blocking(with_a_graph, 2000)}
 
 
-def peers(gpu, report):
+async def peers(gpu, report, torch):
     ways = {}
-    if torch := peer(gpu, report, "torch"):
-        ways |= tuned_torch(torch)
+    if torch:
+        ways |= await tuned_torch(torch)
 
         def with_torch():
             x = torch.from_numpy(VALUES).cuda()
@@ -208,71 +235,94 @@ async def cliff(gpu, kernel):
     return await seconds(with_run, 15) / await seconds(with_calls, 15)
 
 
-async def chains(gpu, report, quick):
-    """200 launches from one task, and then a wait."""
-    x, count, repeats, turns = await gpu.zeros(1024, np.float32), 200, 3 if quick else 15, 5
+async def compare_chains(report, quick, what, chains, target):
+    """Each chain makes its calls and waits. Returns how many calls each has made in all."""
+    repeats, turns = (3, 2) if quick else (15, 5)
+    ways = {name: partial(seconds, chain, repeats) for name, chain in chains.items()}
+    rates = {
+        name: report.add(f"{what}, {name}", CHAIN / took, "calls/s")
+        for name, took in (await take_turns(ways, turns, warm_up=False)).items()
+    }
+    if "PyTorch" in rates:
+        ratio = rates["launch_nowait"] / rates["PyTorch"]
+        report.add(f"{what}, launch_nowait / PyTorch", ratio, "x", target)
+    return CHAIN * turns * (repeats + 1)
+
+
+async def chains(gpu, report, quick, torch):
+    """Launches from one task, and then a wait."""
+    x = await gpu.zeros(1024, np.float32)
     await gpu.prepare(increment, x)
 
     async def with_launch_nowait():
-        for _ in range(count):
+        for _ in range(CHAIN):
             gpu.launch_nowait(increment, x, grid=4, block=256)
         await gpu.synchronize()
 
     async def with_launch():
-        for _ in range(count):
+        for _ in range(CHAIN):
             await gpu.launch(increment, x, grid=4, block=256)
         await gpu.synchronize()
 
     ways = {"launch_nowait": with_launch_nowait, "launch": with_launch}
-    if torch := peer(gpu, report, "torch"):
+    if torch:
         tensor = torch.zeros(1024, device="cuda")
         one = torch.ones_like(tensor)
 
         async def with_torch():
-            for _ in range(count):
+            for _ in range(CHAIN):
                 tensor.add_(one)
             torch.cuda.synchronize()
 
         ways["PyTorch"] = with_torch
-    samples = [[await seconds(way, repeats) for way in ways.values()] for _ in range(turns)]
-    rates = {
-        name: report.add(f"a chain of {count}, {name}", count / took, "calls/s")
-        for name, took in zip(ways, np.median(samples, axis=0), strict=True)
-    }
-    each = count * turns * (repeats + 1)
+    each = await compare_chains(report, quick, f"a chain of {CHAIN}", ways, 1.5)
     check((await gpu.to_host(x) == 2 * each).all(), "a chain of launches")
     if torch:
         check((tensor == each).all(), "a chain of PyTorch calls")
-        ratio = rates["launch_nowait"] / rates["PyTorch"]
-        report.add(f"a chain of {count}, launch_nowait / PyTorch", ratio, "x", 1.3)
+
+
+async def chains_of_tensors(gpu, report, quick, torch):
+    """Each sum is a term of the next, so the last shows that every one was made, in order."""
+    a, b, c = (torch.full((1024,), value, device="cuda") for value in (0.0, 1.0, 0.0))
+    torch.cuda.synchronize()
+    await gpu.prepare(add, a, b, c)
+
+    async def with_launch_nowait():
+        for _ in range(CHAIN // 2):
+            gpu.launch_nowait(add, a, b, c, grid=4, block=256)
+            gpu.launch_nowait(add, c, b, a, grid=4, block=256)
+        await gpu.synchronize()
+
+    async def with_torch():
+        for _ in range(CHAIN // 2):
+            torch.add(a, b, out=c)
+            torch.add(c, b, out=a)
+        torch.cuda.synchronize()
+
+    ways = {"launch_nowait": with_launch_nowait, "PyTorch": with_torch}
+    each = await compare_chains(report, quick, f"a chain of {CHAIN} on three tensors", ways, 1)
+    check((a == 2 * each).all(), "a chain on three tensors")
 
 
 async def measure(gpu, report, quick):
     with_run, with_three_calls = ours(gpu)
     many, lone = (2, 50) if quick else (50, 2000)
-    async_ways = {
+    torch = peer(gpu, report, "torch")
+    ways = {
         "run, 256 tasks": lambda: in_tasks(with_run, 256, many),
         "three calls, 256 tasks": lambda: in_tasks(with_three_calls, 256, many),
         "run, 1 task": lambda: in_tasks(with_run, 1, lone),
         "three calls, 1 task": lambda: in_tasks(with_three_calls, 1, lone),
         PARKING: lambda: only_parking(256, many),
     }
-    blocking_ways = peers(gpu, report)
+    ways |= shaped_ways(gpu, many, lone)
     if gpu.device.kind == "cuda":
         threaded = numba_in_threads()
-        async_ways["numba, to_thread per sync, 256 tasks"] = lambda: in_tasks(threaded, 256, 2)
-
-    # The ways take turns, so that a change in the machine's speed falls on all of them.
-    samples = {name: [] for name in (*async_ways, *blocking_ways)}
-    for _ in range(2 if quick else 8):
-        for name, way in async_ways.items():
-            samples[name].append(await way())
-        for name, way in blocking_ways.items():
-            samples[name].append(way())
-    rates = {
-        name: report.add(name, statistics.median(rates[1:]), "jobs/s")
-        for name, rates in samples.items()
-    }
+        ways["numba, to_thread per sync, 256 tasks"] = lambda: in_tasks(threaded, 256, 2)
+    ways |= await peers(gpu, report, torch)
+    rates = await take_turns(ways, 1 if quick else 5)
+    for name, rate in rates.items():
+        report.add(name, rate, "jobs/s")
     for name, other, target in (
         ("run, 256 tasks", "PyTorch, blocking", 4.5),
         ("run, 256 tasks", ONE_SYNC, 2.3),
@@ -280,15 +330,20 @@ async def measure(gpu, report, quick):
         ("run, 256 tasks", "numba, to_thread per sync, 256 tasks", 25),
         ("three calls, 256 tasks", "PyTorch, blocking", 2),
         ("three calls, 256 tasks", "numba, blocking", 6),
-        ("run, 1 task", "PyTorch, blocking", 1),
+        ("run, 1 task", "PyTorch, blocking", 1.5),
         ("run, 1 task", A_GRAPH, 1),
     ):
         if other in rates:
             report.add(f"{name} / {other}", rates[name] / rates[other], "x", target)
-    await chains(gpu, report, quick)
+    for crowd in "256 tasks", "1 task":
+        ratio = rates[f"{NEW_SHAPES}, {crowd}"] / rates[f"{ONE_SHAPE}, {crowd}"]
+        report.add(f"{NEW_SHAPES} / one shape, {crowd}", ratio, "x", 0.85)
+    await chains(gpu, report, quick, torch)
     for kernel, what in ((reread, "rereads its input"), (tally, "uses atomics")):
         name = f"time of run / three calls, kernel that {what}"
         report.add(name, await cliff(gpu, kernel), "x", at_most=1.5)
+    if torch:
+        await chains_of_tensors(gpu, report, quick, torch)
 
     if gpu.device.kind == "cpu":
         x = await gpu.zeros(1 << 22, np.float32)
