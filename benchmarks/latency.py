@@ -9,7 +9,7 @@ import numpy as np
 import trio
 from numba import cuda
 
-from trio_gpu._compilers import kernel_for
+from trio_gpu._ops.binding import Call
 
 from .harness import MIB, check, label, seconds
 from .kernels import increment, spin, spin_everywhere, square, steps_per_second
@@ -75,8 +75,10 @@ def blocking_cases(gpu, context, size):
     async def first_launch(compiled):
         (kernel, offset), x = cold_kernel(), await gpu.zeros(1, np.int64)
         if compiled:  # no public call compiles without loading
-            ours, workers = kernel_for(gpu._stream.device, kernel), gpu._stream.resources.workers
-            await workers.start(lambda: ours.compile(ours.signature([x._layout]))).result()
+            call = Call(gpu._stream, kernel, (x,), True)
+            call.configure(1, 1, 0)
+            work = partial(call.kernel.compile, call.signature)
+            await gpu._stream.resources.workers.start(work).result()
 
         async def case():
             await context.launch(kernel, x, grid=1, block=1)

@@ -6,8 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from matplotlib.ticker import LogLocator
 
 from .harness import figure
+from .sizes import BLOCKING, CROWDS, KINDS, PIPELINED, TARGETS
 
 DOCS = Path(__file__).parent.parent / "docs"
 HOMES = ("on the device", "pinned", "ordinary")
@@ -20,6 +22,8 @@ SWEEPS = {
     "merkle_root": "OpenSSL SHA-256, {cores}",
     "blake3": "the blake3 package, {size}, {cores}",
 }
+#: The labels of any more would overlap.
+SIZE_TICKS = [n << 10 for n in (4, 16, 64, 256, 588, 2 << 10, 6 << 10, 24 << 10)]
 CORES = {"one core": ":", "all cores": "--"}
 NUMBA_GAP = "heartbeat gap, plain numba: "
 SERVERS = {"batcher": "trio_gpu's batcher", "to_thread": "asyncio.to_thread, no batcher"}
@@ -93,6 +97,37 @@ def load_table(rates):
     return f"{plot}\n\n{markdown(('Requests a second', *header), lines)}"
 
 
+def size_sweep(rows):
+    """{size in bytes: (its label, {a way, or a ratio of two: row})}"""
+    sizes = {}
+    for row in rows:
+        if row["group"] == "sizes" and (match := re.fullmatch(r"((\d+) (.iB)), (.+)", row["name"])):
+            sizes.setdefault(int(match[2]) * UNITS[match[3]], (match[1], {}))[1][match[4]] = row
+    return dict(sorted(sizes.items()))
+
+
+def size_table(sizes, corner, columns):
+    """`columns` has the name of each one's rows, by its heading."""
+    lines = [
+        (label, *(sweep_cell(ways.get(name)) for name in columns.values()))
+        for label, ways in sizes.values()
+    ]
+    return markdown((corner, *columns), [line for line in lines if any(line[1:])])
+
+
+def size_tables(sizes):
+    ratios = {name: name for name in (f"{ours} / {theirs}" for ours, theirs, *_ in TARGETS)}
+    result = {
+        "sizes, plot": "![Speed by size and by number of tasks, beside PyTorch](images/sizes.svg)",
+        "sizes, ratios": size_table(sizes, "Times as fast", ratios),
+    }
+    for kind, blocking in KINDS.items():
+        columns = {crowd: f"{kind}, {crowd}" for crowd in CROWDS}
+        columns |= {BLOCKING: blocking, PIPELINED: PIPELINED}
+        result[f"sizes, {kind}"] = size_table(sizes, f"{kind}, jobs/s", columns)
+    return result
+
+
 def tables(rows):
     """Each figure goes into one of them."""
     result, rest = {"wins": wins(rows)}, list(rows)
@@ -111,6 +146,9 @@ def tables(rows):
         rest = [row for row in rest if row not in (ours, theirs)]
         gaps.append((case, figure(ours["value"]), figure(theirs["value"])))
     result["heartbeat"] = markdown(("Longest gap, ms", "trio_gpu", "Plain numba"), gaps)
+    if sizes := size_sweep(rows):
+        result |= size_tables(sizes)
+        rest = [row for row in rest if not size_sweep([row])]
     if rates := load_sweep(rows):
         result["server"] = load_table(rates)
         rest = [row for row in rest if not load_sweep([row])]
@@ -125,15 +163,41 @@ def sweep_cell(row):
     return figure(row["value"]) + (f" ({row['note']})" if row["note"] else "")
 
 
-def plot_small_jobs(rows):
-    jobs = [row for row in rows if (row["group"], row["unit"]) == ("small_jobs", "jobs/s")]
-    jobs = [row for row in jobs if "Trio alone" not in row["name"]]
-    rates = sorted((row["value"], row["name"]) for row in jobs)
-    picture, axes = plt.subplots(figsize=(8, 4), layout="constrained")
-    colours = ["C0" if name.startswith(("run", "three")) else "0.65" for _, name in rates]
-    bars = axes.barh([name for _, name in rates], [rate for rate, _ in rates], color=colours)
-    axes.bar_label(bars, [figure(rate) for rate, _ in rates], padding=3)
-    axes.set(xlabel="small jobs a second", xlim=(0, 1.12 * rates[-1][0]))
+def plot_sizes(rows):
+    """A column for each kind of job: its speed above, and that beside blocking PyTorch's below."""
+    sizes = size_sweep(rows)
+    picture, grid = plt.subplots(
+        2, len(KINDS), figsize=(11, 6.6), sharex=True, sharey="row", layout="constrained"
+    )
+
+    def rates(way):
+        return {size: ways[way]["value"] for size, (_, ways) in sizes.items() if way in ways}
+
+    for (above, below), (kind, blocking) in zip(grid.T, KINDS.items(), strict=True):
+        lines = [
+            (f"trio_gpu, {crowd}", rates(f"{kind}, {crowd}"), {"color": colour, "marker": "."})
+            for crowd, colour in zip(CROWDS, ("C2", "C0", "C1"), strict=True)
+        ]
+        theirs = rates(blocking)
+        lines.append((PIPELINED, rates(PIPELINED), {"color": "0.25", "linestyle": "--"}))
+        lines.append((BLOCKING, theirs, {"color": "0.25", "linestyle": ":"}))
+        for name, line, style in lines:
+            speeds = [size * rate / 1e9 for size, rate in line.items()]
+            above.loglog(list(line), speeds, label=name, **style)
+            ratios = {size: rate / theirs[size] for size, rate in line.items() if size in theirs}
+            below.semilogx(list(ratios), list(ratios.values()), **style)
+        above.set_title(kind)
+        below.set_xlabel("the size of an array")
+    ticks = [size for size in sizes if size in SIZE_TICKS]
+    for axes in grid.flat:
+        axes.set_xticks(ticks, [sizes[size][0].replace(" ", "\n") for size in ticks])
+        axes.minorticks_off()
+        axes.grid(color="0.92")
+    grid[0, 0].yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    grid[0, 0].yaxis.set_major_formatter("{x:g}")
+    grid[0, 0].set_ylabel("GB/s, each way")
+    grid[1, 0].set(ylabel="times as fast as blocking PyTorch", ylim=(0, None))
+    picture.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return picture
 
 
@@ -200,7 +264,9 @@ def main():
     page.write_text(rewritten(page.read_text(), rows))
     plt.rcParams.update({"svg.hashsalt": "0", "svg.fonttype": "none"})
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
-    plots = {"small-jobs": plot_small_jobs, "crypto": plot_sweeps}
+    plots = {"crypto": plot_sweeps}
+    if size_sweep(rows):
+        plots["sizes"] = plot_sizes
     if load_sweep(rows):
         plots["serving"] = plot_serving
     for name, plot in plots.items():

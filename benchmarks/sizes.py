@@ -20,6 +20,8 @@ IN_PLACE, IN_AND_OUT, THREE_CALLS = "run in place", "run with an input and an ou
 CROWDS = {"1 task": 1, "16 tasks": 16, "256 tasks": 256}
 BLOCKING, BLOCKING_IN_PLACE = "PyTorch, blocking", "PyTorch, blocking, in place"
 PIPELINED = "PyTorch, pinned and pipelined"
+#: Each kind of job, and the blocking peer that does the same.
+KINDS = {IN_PLACE: BLOCKING_IN_PLACE, IN_AND_OUT: BLOCKING, THREE_CALLS: BLOCKING}
 #: Each task needs a target of its own. Where they would take more than this, there are fewer tasks.
 MOST_TARGET_BYTES = 1536 * MIB
 #: A way goes round at least so many arrays, and does at least so many jobs in a turn.
@@ -189,7 +191,7 @@ def report_ratios(report, rates):
 
 def report_cliffs(report, rates):
     """A cliff is a size at which far fewer bytes go through in a second than at the one before."""
-    for kind, crowd in itertools.product((IN_PLACE, IN_AND_OUT, THREE_CALLS), CROWDS):
+    for kind, crowd in itertools.product(KINDS, CROWDS):
         way = f"{kind}, {crowd}"
         speeds = {size: size * found[way] for size, found in rates.items()}
         step, size = min((speeds[b] / speeds[a], b) for a, b in itertools.pairwise(speeds))
