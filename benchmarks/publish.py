@@ -23,7 +23,7 @@ SWEEPS = {
     "blake3": "the blake3 package, {size}, {cores}",
 }
 #: The labels of any more would overlap.
-SIZE_TICKS = [n << 10 for n in (4, 16, 64, 256, 588, 2 << 10, 6 << 10, 24 << 10)]
+SIZE_TICKS = [n << 10 for n in (4, 16, 64, 256, 2 << 10, 6 << 10, 24 << 10)]
 CORES = {"one core": ":", "all cores": "--"}
 NUMBA_GAP = "heartbeat gap, plain numba: "
 SERVERS = {"batcher": "trio_gpu's batcher", "to_thread": "asyncio.to_thread, no batcher"}

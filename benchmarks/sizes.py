@@ -190,13 +190,19 @@ def report_ratios(report, rates):
 
 
 def report_cliffs(report, rates):
-    """A cliff is a size at which far fewer bytes go through in a second than at the one before."""
+    """A larger job should move no fewer bytes in a second, and a smaller one take no longer.
+
+    A step that breaks either rule scores below 1. The second finds a size that is on a slow path
+    which the next size has left.
+    """
     for kind, crowd in itertools.product(KINDS, CROWDS):
-        way = f"{kind}, {crowd}"
-        speeds = {size: size * found[way] for size, found in rates.items()}
-        step, size = min((speeds[b] / speeds[a], b) for a, b in itertools.pairwise(speeds))
-        name = f"{way}, GB/s / GB/s at the size before, at worst"
-        report.add(name, step, "x", 0.75, f"at {label(size)}")
+        way, steps = f"{kind}, {crowd}", []
+        for small, large in itertools.pairwise(rates):
+            slowing = rates[small][way] / rates[large][way]
+            steps.append((min(slowing, large / small / slowing), small, large))
+        score, small, large = min(steps)
+        note = f"from {label(small)} to {label(large)}"
+        report.add(f"{way}, the worst step", score, "x", 0.75, note)
 
 
 async def measure(gpu, report, quick):

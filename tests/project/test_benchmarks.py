@@ -135,14 +135,15 @@ async def test_one_wrong_element_of_a_job_is_noticed(gpu, monkeypatch, place, wh
         await sizes.at_one_size(gpu, Report(), None, 4 * KIB, quick=True)
 
 
-def test_a_cliff_misses_its_bound():
+@pytest.mark.parametrize("jump", [0.5, 3])
+def test_a_cliff_misses_its_bound(jump):
     ways = [f"{kind}, {crowd}" for kind in sizes.KINDS for crowd in sizes.CROWDS]
     rates = {size * KIB: dict.fromkeys(ways, 1e6 / size) for size in (128, 256, 384)}
-    rates[384 * KIB]["three calls, 16 tasks"] /= 2
+    rates[384 * KIB]["three calls, 16 tasks"] *= jump
     sizes.report_cliffs(report := Report(), rates)
     (line,) = report.missed
     assert "three calls, 16 tasks" in line
-    assert line.endswith("at 384 KiB")
+    assert line.endswith("from 256 KiB to 384 KiB")
 
 
 def test_the_sizes_are_tabled_and_drawn():
