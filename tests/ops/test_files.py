@@ -9,20 +9,18 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from trio_gpu._ops import files, host_copies, large_copies
+from trio_gpu._ops import staged
 from trio_gpu.testing import hold
 
 from ..crypto.hashing import contents, noise
 
-WIDE = large_copies.Ring(tasks=3, slots=5, slot_bytes=512)
+RING = 1024
 DATA = noise(20_000)
 
 
 @pytest.fixture(autouse=True)
 def tiny_pieces(monkeypatch):
-    monkeypatch.setattr(host_copies, "PIECE", 256)
-    monkeypatch.setattr(large_copies, "AT_ONCE", 1024)
-    monkeypatch.setattr(files, "WIDE_RING", WIDE)
+    monkeypatch.setattr(staged, "RING", RING)
 
 
 @pytest.fixture
@@ -31,7 +29,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize("edge", [256, 512, 1024, 1280, WIDE.nbytes, 3072, 19_000])
+@pytest.mark.parametrize("edge", [64, RING, RING + 64, 2 * RING, 19_000])
 async def test_lengths_around_every_boundary_at_odd_places(gpu, source, tmp_path, edge):
     for size, offset, shift in (edge - 1, 0, 3), (edge, 511, 0), (edge + 1, 7, 9):
         whole, expected = await gpu.zeros(size + 32, np.uint8), DATA[offset : offset + size]
@@ -49,21 +47,8 @@ async def test_a_slot_is_not_filled_again_until_it_has_gone_up(gpu, source):
         with hold(gpu):
             nursery.start_soon(partial(gpu.read_file, source, out=out))
             await wait_all_tasks_blocked()
-            assert gpu.statistics().tasks_waiting == WIDE.tasks
+            assert gpu.statistics().tasks_waiting == 1
     assert await contents(gpu, out) == DATA
-
-
-async def test_only_one_read_at_a_time_has_the_wide_ring(gpu, source):
-    async def read(gpu):
-        assert await contents(gpu, await gpu.read_file(source)) == DATA
-
-    await gpu.gather(read, read, read, overlap=True)
-    async with trio.open_nursery() as nursery:
-        with hold(gpu):
-            for _ in range(3):
-                nursery.start_soon(gpu.read_file, source)
-            await wait_all_tasks_blocked()
-            assert gpu.statistics().pinned_bytes == WIDE.nbytes + 2 * large_copies.AT_ONCE
 
 
 class CancelAtStep(trio.abc.Instrument):

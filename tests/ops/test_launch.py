@@ -17,16 +17,15 @@ from trio_gpu import GpuMemoryError, open_gpu_executor
 from trio_gpu._backends import records
 from trio_gpu._backends.cpu.stream import CpuStream
 from trio_gpu._backends.interface import Refusal
-from trio_gpu._compilers.numba_cuda import NumbaKernel, for_cpu, for_cuda
+from trio_gpu._compilers.numba_cuda import NumbaKernel, abi, for_cpu, for_cuda
 from trio_gpu._compilers.numba_cuda.abi import Signature
 
 
-async def test_only_a_small_simple_kernel_works_on_the_staging_itself(gpu):
+async def test_only_a_small_simple_kernel_works_on_the_staging_itself(gpu, monkeypatch):
     kernel, values = cuda.jit(add.py_func), np.arange(1024)
+    if gpu.device.kind == "cpu":  # which has no PTX to count them in
+        monkeypatch.setattr(abi, "LaunchPlan", partial(abi.LaunchPlan, most_accesses=2))
     await gpu.prepare(kernel, values, 1)
-    if gpu.device.kind == "cpu":
-        [plan] = gpu._stream.device.kernels[kernel].plans.values()
-        plan.most_accesses = 2
 
     class Peak(trio.abc.Instrument):
         def after_task_step(self, task):

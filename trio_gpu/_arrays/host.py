@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -181,7 +182,12 @@ def as_argument(data: Any) -> HostArray:
 def _tensor_view(tensor: Any, name: str, any_dtype: bool) -> HostArray:
     if tensor.device.type != "cpu":
         raise TypeError(f"{name} must be on the host, but this tensor is on {tensor.device}")
-    return _borrowed_view(imports.from_tensor(tensor), any_dtype)
+    borrowed = imports.from_tensor(tensor)
+    if (storage := tensor.untyped_storage()).resizable():
+        # Resizing it would free the memory under a copy. Once NumPy has seen it, PyTorch refuses.
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    return _borrowed_view(borrowed, any_dtype)
 
 
 def _borrowed_view(borrowed: imports.Foreign, any_dtype: bool) -> HostArray:

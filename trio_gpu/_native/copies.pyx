@@ -259,9 +259,9 @@ cdef class HostCopy:
 
     @property
     def is_moving(self):
-        """Whether it is done, or the threads have work on it that needs nothing of the device."""
+        """Whether the threads have work on it that needs nothing of the device."""
         lock()
-        cdef bint moving = self.copy.done or self.copy.in_hand or claimable(self.copy)
+        cdef bint moving = self.copy.in_hand or claimable(self.copy)
         unlock()
         return moving
 

@@ -5,6 +5,7 @@ An array is copied to or from *packed* memory, where its items lie in order with
 
 cimport cython
 cimport numpy as np
+from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.string cimport memcpy
@@ -136,6 +137,9 @@ cdef HostView view_of(np.ndarray array, bint fortran, tuple fields):
     while np.PyArray_BASE(owner) and np.PyArray_Check(<object>np.PyArray_BASE(owner)):
         owner = <np.ndarray>np.PyArray_BASE(owner)
     host.pin, host.owns_memory = PyWeakref_NewRef(owner, None), not np.PyArray_BASE(owner)
+    if not host.owns_memory and PyObject_CheckBuffer(<object>np.PyArray_BASE(owner)):
+        # NumPy may have let go of the buffer, so that a bytearray could shrink or a map be closed.
+        host.pin = host.pin, memoryview(<object>np.PyArray_BASE(owner))
     view.data, view.nbytes = np.PyArray_BYTES(array), np.PyArray_NBYTES(array)
     view.run = view.nbytes
     host.start, host.stop = <size_t>view.data, <size_t>view.data + view.nbytes

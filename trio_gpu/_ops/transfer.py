@@ -90,7 +90,7 @@ async def through_gate(
     stream: Stream, threaded: Sequence[HostCopy], gate: Gate, end: Submission, awaited: bool
 ) -> None:
     """For copies in a ring, whose gate keeps the context's later work back until they are done."""
-    await stream.resources.workers.wait_for_copies(threaded)
+    await stream.counters.count_wait(stream.resources.workers.wait_for_copies(threaded))
     gate.open()
     if not stream.was_abandoned:
         stream.door.submit()
@@ -125,11 +125,7 @@ def check(stream: Stream, threaded: Sequence[HostCopy]) -> int:
 
 async def wait_for_turn(stream: Stream, claim: Claim) -> None:
     """Until the calls that came earlier have done with the host memory that is claimed."""
-    stream.counters.waiting_for_arrays += 1
-    try:
-        await parking.park(claim.waiter)
-    finally:
-        stream.counters.waiting_for_arrays -= 1
+    await stream.counters.count_wait(parking.park(claim.waiter))
 
 
 async def follow_copies_to(queue: OpQueue, ends: Sequence[HostEnd]) -> None:

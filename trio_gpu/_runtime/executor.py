@@ -149,13 +149,13 @@ class Executor:
     def tasks_waiting(self) -> int:
         for_memory = sum(allocator.waiting for allocator in self._allocators)
         on_streams = sum(stream.tasks_waiting() for stream in self._streams.copy())
-        return for_memory + on_streams + self.resources.counters.waiting_for_arrays
+        return for_memory + on_streams + self.resources.counters.other_waits
 
     def is_running(self) -> bool:
         """Whether something will happen without any task's doing."""
         if self._workers.running or self._device.lock.locked:
             return True
-        if any(copy.is_moving for copy in self._workers.copying):
+        if self._workers.copies_are_moving():
             return True
         try:
             return any(stream.is_running() for stream in self._streams)

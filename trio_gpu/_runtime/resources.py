@@ -24,8 +24,15 @@ class Counters:
     checkpoints: int = 0
     syncs: int = 0
     launches: int = 0
-    #: Tasks that wait for their turn with a host array.
-    waiting_for_arrays: int = 0
+    #: Tasks that wait for their turn with a host array, or for the device during a large copy.
+    other_waits: int = 0
+
+    async def count_wait(self, waiting: Awaitable[None]) -> None:
+        self.other_waits += 1
+        try:
+            await waiting
+        finally:
+            self.other_waits -= 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, TypeVar, cast
 
 import outcome
@@ -15,7 +16,7 @@ from trio.lowlevel import enable_ki_protection
 from .._backends.interface import DeviceFault
 from .._core.device_state import DeviceState
 from .._native.copies import HostCopy
-from . import copy_watcher
+from .copy_watcher import CopyWatcher
 from .errors import Health
 from .loops import call_soon
 
@@ -86,6 +87,7 @@ class Workers:
         self.preparing = 0
         #: The copies that tasks are waiting for native threads to finish.
         self.copying: set[HostCopy] = set()
+        self._watcher = CopyWatcher(device.backend.poll_time)
         self._token = trio.lowlevel.current_trio_token()
         self._shared: dict[Hashable, Job[Any]] = {}
         self.copy_limiter = new_limiter(min(device.backend.cores + 1, 16))
@@ -140,20 +142,27 @@ class Workers:
         finally:
             self.preparing -= 1
 
-    async def wait_for_copies(self, copies: Iterable[HostCopy]) -> None:
-        for host_copy in copies:
-            if not host_copy.done:
-                self.copying.add(host_copy)
-                try:
-                    await copy_watcher.of_this_run().wait(host_copy, self._device.backend.poll_time)
-                finally:
-                    self.copying.remove(host_copy)
-                    self._on_done()
+    async def wait_for_copies(self, copies: Sequence[HostCopy]) -> None:
+        if not (unfinished := [each for each in copies if not each.done]):
+            return
+        self.copying.update(unfinished)
+        try:
+            for each in reversed(unfinished):  # the last to be queued is likely the last to end
+                if not each.done:
+                    await self._watcher.wait(each)
+        finally:
+            self.copying.difference_update(unfinished)
+            self._on_done()
+
+    def copies_are_moving(self) -> bool:
+        """Whether any will get further with no help from the device, or has a task to wake."""
+        return any(each.is_moving for each in self.copying) or self._watcher.has_news()
 
     def stop_copies(self) -> None:
-        """Their streams will take them no further."""
-        for host_copy in self.copying:
-            host_copy.stop()
+        """Their executor has ended. Downloads go first, as they may follow a stopped upload."""
+        for each in sorted(self.copying, key=attrgetter("is_upload")):
+            each.stop()
+        self._watcher.close()
 
     @enable_ki_protection
     async def in_thread(
