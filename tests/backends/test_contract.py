@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import select
+import struct
 import time
 
 import numpy as np
@@ -11,11 +12,12 @@ import pytest
 import trio
 from numba import cuda
 from support.common import HANG
+from support.records import launch_record
 
 import trio_gpu
-from trio_gpu._arrays.layout import layout_of
 from trio_gpu._backends import records
 from trio_gpu._backends.records import command
+from trio_gpu._core.parameters import Part
 
 SIZE = 4096
 
@@ -75,11 +77,16 @@ class Bench:
         return lambda: (on or self.stream).query(event, receipt)
 
     def launch(self, digit, grid=(1, 1, 1), block=(1, 1, 1)):
-        layouts = [layout_of((7,), np.dtype(np.int64)), None]
-        parts = self._plan.template(layouts, records.LaunchConfig(grid, block, 0))
-        for index, place, _ in self._plan.holes:
-            parts[place] = (self.memory, digit)[index]
-        return self._plan.pack(*parts)
+        """The record is packed here, from the layout that `records` describes."""
+        plan = self._plan
+        parameters = bytearray(max(each.offset + each.size for each in plan.parameters))
+        for each in plan.parameters:
+            if each.source is not None:
+                parts = {Part.SIZE: 7, Part.LENGTH: 7, Part.ITEMSIZE: 8, Part.STRIDE: 8}
+                value = parts.get(each.part, (self.memory, digit)[each.source])
+                struct.pack_into(f"<{each.format}", parameters, each.offset, value)
+        config = records.LaunchConfig(grid, block, 0)
+        return launch_record(records.LAUNCH, plan.function.handle, config, bytes(parameters))
 
     def read(self, dtype=np.int64, on=None):
         self.submit(command(records.DOWNLOAD, self.pinned, self.memory, SIZE), on=on)

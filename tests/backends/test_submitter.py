@@ -1,20 +1,26 @@
-"""The native code that gives records to CUDA, with Python functions in place of the driver."""
+"""The native code that gives records to CUDA, with Python functions in place of the driver.
+
+The core looks up the driver's functions once in a process, so these tests run in a child.
+"""
 
 import ctypes
 import os
 import struct
 import threading
 from ctypes import c_int32, c_uint32, c_uint64
-from types import SimpleNamespace
 
 import pytest
+from support.cards import H100, on_cards
 from support.common import HANG
+from support.records import launch_record
 
 from trio_gpu._backends import records
-from trio_gpu._backends.cuda.submitter import Submitter
 from trio_gpu._backends.records import command
+from trio_gpu._native.drivers import cuda_driver
+from trio_gpu._native.queues import Queue, Submitter
 
 cu = pytest.importorskip("cuda.bindings.driver")
+pytestmark = on_cards(H100)
 
 #: All have bits above the lowest 32, which a wrong type would lose.
 CONTEXT, FOREIGN, STREAM, SPARE_EVENT, A, B, C = (number << 40 | number for number in range(1, 8))
@@ -34,6 +40,7 @@ CALLS = {
     "cuMemsetD16Async": "QIQQ",
     "cuMemsetD32Async": "QIQQ",
     "cuGraphLaunch": "QQ",
+    "cuEventCreate": "QI",
     "cuEventRecord": "QQ",
     "cuEventQuery": "Q",
     "cuStreamQuery": "Q",
@@ -124,10 +131,36 @@ class Driver:
         return self.results.get(name)
 
 
+class Failure(Exception):
+    pass
+
+
+class Stream(Queue):
+    """Its calls give the driver's results, where a real one raises."""
+
+    def explain(self, result, *, is_refusal):
+        raise Failure(result)
+
+    def submit(self, work):
+        try:
+            super().submit(work, False)
+        except Failure as failure:
+            return failure.args[0]
+        return 0
+
+    def query(self, event, receipt):
+        try:
+            return 0 if super().query(event, receipt) else NOT_READY
+        except Failure as failure:
+            return failure.args[0]
+
+
 @pytest.fixture(scope="module")
 def compiled():
     driver = Driver()
-    return driver, Submitter(driver)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ctypes, "CDLL", lambda name: driver)
+        return driver, Submitter(cuda_driver(CONTEXT), 2)
 
 
 @pytest.fixture
@@ -138,28 +171,14 @@ def driver(compiled):
 
 @pytest.fixture
 def stream(compiled, driver):
-    submitter = compiled[1]
-    native = submitter.new_stream(CONTEXT, STREAM, SPARE_EVENT)
-    at = ctypes.addressof(native)
-
-    def post(work):
-        if not submitter.has_thread:
-            pytest.skip("with one core there is no thread to post to")
-        return submitter.post(at, work, len(work))
-
-    yield SimpleNamespace(
-        submit=lambda work: submitter.submit(at, work, len(work)),
-        query=lambda event, receipt: submitter.query(at, event, receipt),
-        flush=lambda receipt: submitter.flush(at, receipt),
-        post=post,
-    )
+    stream = Stream(compiled[1], STREAM, SPARE_EVENT)
+    yield stream
     driver.go.set()
-    submitter.flush(at, native.posted)
+    stream.flush()
 
 
 def launch(kind, parameters):
-    header = records.launch_header(kind, A, CONFIG, len(parameters))
-    return header + parameters + bytes(-len(parameters) % 8)
+    return launch_record(kind, A, CONFIG, parameters)
 
 
 def graph(handle):
@@ -270,13 +289,10 @@ def test_event_zero_stands_for_the_stream(driver, stream):
 
 def test_posts_are_copied_and_go_in_order_on_another_thread(driver, stream):
     driver.go.clear()
-    work, receipts = ctypes.create_string_buffer(80), []
-    for number in range(0, 200, 2):
-        work.raw = graph(number) + graph(number + 1)
-        receipts.append(stream.post(work))
+    receipts = [stream.post(graph(number) + graph(number + 1)) for number in range(0, 200, 2)]
     assert receipts == list(range(1, 101)) and not driver.calls
     driver.go.set()
-    stream.flush(receipts[-1])
+    stream.flush()
     assert driver.calls == replays(*range(200))
     [(thread, context, mode)] = set(driver.settings)
     assert (context, mode) == (CONTEXT, RELAXED) and thread != threading.get_ident()
@@ -284,32 +300,35 @@ def test_posts_are_copied_and_go_in_order_on_another_thread(driver, stream):
 
 def test_a_posted_launch_keeps_its_parameters(driver, stream):
     parameters = struct.pack("<3QB", A, B, C, 9)
-    stream.flush(stream.post(launch(records.LAUNCH, parameters)))
+    stream.post(launch(records.LAUNCH, parameters))
+    stream.flush()
     assert driver.calls == [("cuLaunchKernelEx", A, STREAM, CONFIG, [], 0, parameters)]
 
 
 def test_the_driver_is_not_asked_about_an_event_that_it_has_yet_to_see(driver, stream):
-    stream.flush(earlier := stream.post(graph(1)))
+    earlier = stream.post(graph(1))
+    stream.flush()
     driver.go.clear()
     later = stream.post(command(records.RECORD_EVENT, A))
     assert stream.query(A, later) == stream.query(0, later) == NOT_READY
     assert driver.calls == replays(1)
     assert stream.query(B, earlier) == 0
     driver.go.set()
-    stream.flush(later)
+    stream.flush()
     assert stream.query(A, later) == 0
 
 
 def test_an_error_on_the_thread_stays_with_its_stream(compiled, driver, stream):
     driver.results["cuMemcpyAsync"] = 1
     stream.post(command(records.COPY, A, B, C) + graph(1))
-    stream.flush(receipt := stream.post(graph(2)))
+    receipt = stream.post(graph(2))
+    stream.flush()
     assert stream.submit(graph(3)) == stream.query(A, receipt) == stream.query(0, receipt) == 1
     driver.results["cuStreamQuery"] = NOT_READY
-    assert stream.query(0, receipt) == NOT_READY  # earlier work may still be using its memory
+    assert not stream.idle()  # earlier work may still be using its memory
 
-    submitter = compiled[1]
-    other = ctypes.addressof(submitter.new_stream(CONTEXT, STREAM, SPARE_EVENT))
-    submitter.flush(other, submitter.post(other, graph(4), len(graph(4))))
+    other = Stream(compiled[1], STREAM, SPARE_EVENT)
+    other.post(graph(4))
+    other.flush()
     assert [call for call in driver.calls if call[0] == "cuGraphLaunch"] == replays(4)
-    assert submitter.query(other, A, 1) == 0
+    assert other.query(A, 1) == 0

@@ -3,7 +3,7 @@
 import itertools
 
 from trio_gpu._backends import records
-from trio_gpu._backends.interface import BackendStream
+from trio_gpu._core.blocks import Account, Block, Segment, Span
 from trio_gpu._core.driver_lock import DriverLock
 from trio_gpu._core.events import EventPool
 from trio_gpu._core.limits import Limits
@@ -21,17 +21,19 @@ def spell(work):
     return [names.get(kind, operands[0]) for kind, operands in records.decode(work)]
 
 
-class FakeBlock:
-    def __init__(self, address=0, nbytes=0):
-        self.address, self.nbytes = address, nbytes
-
-    def mark_secret(self):
-        pass
+def block_at(address, nbytes):
+    return Block(Span(address, nbytes, Segment(address, nbytes, True), []), nbytes, Account())
 
 
-class FakeStream(BackendStream):
+class Kept:
+    """Stands for anything that work retains."""
+
+
+class FakeStream:
     def __init__(self):
-        self.work, self.receipts, self.flushes = b"", 0, 0
+        self.work, self.receipts = b"", 0
+        #: The receipts that other streams have waited to see submitted.
+        self.awaited = []
         #: The last receipt whose work has ended.
         self.ended = 0
         #: Called inside `submit`, where it can raise or stand for another thread.
@@ -47,7 +49,10 @@ class FakeStream(BackendStream):
         self.ended = self.receipts
 
     def flush(self):
-        self.flushes += 1
+        return True
+
+    def block_until_room(self):
+        pass
 
     def query(self, event, receipt):
         return receipt <= self.ended
@@ -55,11 +60,12 @@ class FakeStream(BackendStream):
     def idle(self):
         return self.ended == self.receipts
 
-    def precede(self, stream):
-        raise NotImplementedError
+    def wait_until_submitted(self, receipt):
+        self.awaited.append(receipt)
+        return b""
 
-    def numba_stream(self):
-        raise NotImplementedError
+    def wait_record(self):
+        return records.command(records.WAIT_STREAM, self.handle)
 
 
 class FakeDevice:

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_gpu._core.accounts import Account
+from trio_gpu._core.blocks import Account
 
 #: The parent of each account after the root.
 PARENTS = [0, 0, 1, 1, 3]

@@ -3,13 +3,14 @@
 from trio_gpu._backends.records import DOWNLOAD, UPLOAD, command
 from trio_gpu._core.commands import CommandBuffer
 
-from .fakes import FakeBlock, op
+from .fakes import block_at, op
 
 PINNED, MIRROR = 0x10000, 0x80000
 
 
 def mirrored(buffer, shift=0):
-    return buffer.add_arena(FakeBlock(PINNED + shift, 4096), FakeBlock(MIRROR + shift, 4096))
+    blocks = block_at(PINNED + shift, 4096), block_at(MIRROR + shift, 4096)
+    return buffer.add_arena(*blocks, for_kernels=True)
 
 
 def test_each_record_is_taken_once_after_its_waits():
@@ -23,6 +24,12 @@ def test_each_record_is_taken_once_after_its_waits():
     assert (buffer.taken, buffer.submitted) == (2, 3)
 
 
+def test_a_record_of_several_operations_counts_for_each():
+    buffer = CommandBuffer()
+    buffer.add(op(1), 3)
+    assert b"".join(buffer.take([])) == op(1) and buffer.submitted == 3
+
+
 def test_a_buffer_that_only_keeps_or_follows_something_is_not_empty():
     keeps, follows = CommandBuffer(), CommandBuffer()
     keeps.retained.add(object())
@@ -31,10 +38,10 @@ def test_a_buffer_that_only_keeps_or_follows_something_is_not_empty():
 
 
 def test_an_arena_without_a_mirror_is_used_where_it_is():
-    buffer, block = CommandBuffer(), FakeBlock(PINNED, 4096)
-    arena = buffer.add_arena(block)
+    buffer, block = CommandBuffer(), block_at(PINNED, 4096)
+    arena = buffer.add_arena(block, for_kernels=False)
     assert (buffer.staging, arena.address, arena.used) == (arena, PINNED, 0)
-    arena.advance(256, 256)
+    arena.take(256, 256)
     assert arena.mirror == PINNED and buffer.retained == {block}
     buffer.finish()
     assert buffer.take([]) == []
@@ -44,7 +51,7 @@ def test_calls_share_one_copy_each_way():
     buffer = CommandBuffer()
     arena = mirrored(buffer)
     for number, result_bytes in enumerate([512, 256, 0]):
-        arena.advance(512, result_bytes)
+        arena.take(512, result_bytes)
         buffer.add(op(number))
     buffer.finish()
     assert len(buffer.retained) == 2
@@ -58,10 +65,10 @@ def test_calls_share_one_copy_each_way():
 def test_what_has_gone_up_does_not_go_up_again_over_a_kernels_results():
     buffer = CommandBuffer()
     arena = mirrored(buffer)
-    arena.advance(256, 256)
+    arena.take(256, 256)
     buffer.add(op(1))
     buffer.take([])
-    arena.advance(512, 0)
+    arena.take(512, 0)
     buffer.add(op(2))
     assert buffer.take([op(0)]) == [op(0), command(UPLOAD, MIRROR + 256, PINNED + 256, 512), op(2)]
     assert buffer.submitted == 5
@@ -69,8 +76,8 @@ def test_what_has_gone_up_does_not_go_up_again_over_a_kernels_results():
 
 def test_an_arena_with_no_results_does_not_come_down():
     buffer = CommandBuffer()
-    mirrored(buffer).advance(256, 256)
-    mirrored(buffer, 4096).advance(512, 0)
+    mirrored(buffer).take(256, 256)
+    mirrored(buffer, 4096).take(512, 0)
     buffer.finish()
     assert buffer.take([]) == [
         command(UPLOAD, MIRROR, PINNED, 256),
@@ -86,7 +93,7 @@ def test_a_timer_brackets_every_record_and_knows_which_are_shared():
             return [b"(", record, b")"]
 
     buffer = CommandBuffer(Timer())
-    mirrored(buffer).advance(256, 256)
+    mirrored(buffer).take(256, 256)
     buffer.add(op(1))
     buffer.finish()
     taken = buffer.take([])

@@ -5,8 +5,8 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_gpu._core.accounts import Account
-from trio_gpu._core.pool import SEGMENT, Block, Pool
+from trio_gpu._core.blocks import Account, Block
+from trio_gpu._core.pool import SEGMENT, Pool
 
 
 class Addresses:

@@ -13,7 +13,7 @@ from trio_gpu._core.holds import Hold, is_held
 from trio_gpu._core.stream_state import Obstacle, Status
 from trio_gpu._errors import GpuMemoryError
 
-from .fakes import FakeBlock, FakeDevice, op, spell
+from .fakes import FakeDevice, Kept, op, spell
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_an_open_buffer_is_submitted_a_few_records_at_a_time(state, device):
 def test_retiring_checks_and_lets_go_of_submissions_up_to_a_number(state):
     blocks, checked = [], []
     for number in (1, 2, 3):
-        state.retain(block := FakeBlock())
+        state.retain(block := Kept())
         blocks.append(weakref.ref(block))
         state.buffer.checks.append(lambda number=number: checked.append(number))
         state.buffer.callbacks.append(number)
@@ -129,18 +129,19 @@ def test_the_driver_lock_is_an_obstacle_unless_forced(state, device):
     assert state.submit() is None and sent(state) == [1, 2]
 
 
-def test_only_what_overflowed_waits_for_room(state):
+def test_only_the_backlog_waits_for_room(state):
     add(state, *range(limits.DEEP))
-    state.add_overflow()
+    state.begin_backlog()
     add(state, 9999)
+    state.count_backlog()
     assert state.submit() is Obstacle.FULL
-    assert sent(state) == [*range(limits.DEEP), "event"] and state.overflow == 1
+    assert sent(state) == [*range(limits.DEEP), "event"] and state.backlog == 1
     state.retire(1)
     assert state.submit() is None and sent(state)[-1] == 9999
     state.seal()
     state.submit()
     state.retire(2)
-    assert state.overflow == state.in_flight == 0
+    assert state.backlog == state.in_flight == 0
 
 
 def test_a_second_submitter_is_turned_away(state):
@@ -157,14 +158,14 @@ def test_a_follower_waits_until_its_leader_has_been_submitted(state, device):
     add(state, 1)
     state.add_dependency(submission)
     add(state, 2)
-    assert state.submit() is state.submit(force=True) is Obstacle.EVENT
+    assert state.submit() is state.submit(force=True) is Obstacle.DEPENDENCY
     assert not state.flush()
     assert sent(state) == [1, "event"] and not device.woken
     leader.submit()
     assert device.woken == [state.stream]
     assert state.submit() is None and sent(state) == [1, "event", "wait", 2]
     assert records.command(records.WAIT_EVENT, submission.event) in state.stream.work
-    assert leader.stream.flushes
+    assert leader.stream.awaited == [submission.receipt]
 
 
 def test_a_wait_goes_in_once_and_not_at_all_for_work_that_has_ended(state, device):
@@ -188,7 +189,7 @@ def test_a_leader_that_is_lost_lets_its_follower_find_out(state, device):
     state.add_dependency(submission)
     state.buffer.add_leader(leader, submission.number)
     state.seal()
-    assert state.submit() is Obstacle.EVENT
+    assert state.submit() is Obstacle.DEPENDENCY
     leader.lose_unsubmitted()
     assert device.woken == [state.stream] and state.submit() is None
     for ask in (lambda: state.retire(1), leader.submit):
@@ -263,7 +264,7 @@ def test_a_notification_goes_only_straight_after_its_submission(state, device):
 
 
 def test_closing_gives_back_all_that_was_counted_and_kept(state, device):
-    state.retain(block := FakeBlock())
+    state.retain(block := Kept())
     block = weakref.ref(block)
     add(state, 1)
     submission = state.seal()
@@ -286,7 +287,7 @@ def test_a_hold_stops_later_work_and_its_followers(device):
     assert not is_held([late.buffer], set(streams))
 
 
-CALLS = ["add", "overflow", "follow", "seal", "submit", "retire", "lock"]
+CALLS = ["add", "backlog", "follow", "seal", "submit", "retire", "lock"]
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -303,9 +304,10 @@ def test_every_record_goes_in_once_in_order_and_the_counts_add_up(calls):
         patch.setattr(limits, "DEEP", 2)
         for number, (call, which) in enumerate(calls):
             state = states[which]
-            if call == "overflow":
-                state.add_overflow()
-            if call in ("add", "overflow"):
+            if call == "backlog":
+                state.begin_backlog()
+                state.count_backlog()
+            if call in ("add", "backlog"):
                 add(state, number)
                 asked[which].append(number)
             elif call == "follow":
@@ -328,4 +330,4 @@ def test_every_record_goes_in_once_in_order_and_the_counts_add_up(calls):
     for state, numbers in zip(states, asked, strict=True):
         assert [record for record in sent(state) if type(record) is int] == numbers
         assert sent(state).count("event") == state.completed == state.sealed
-        assert state.in_flight == state.overflow == 0
+        assert state.in_flight == state.backlog == 0

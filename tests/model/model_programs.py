@@ -22,8 +22,9 @@ import trio_gpu
 from trio_gpu import crypto
 from trio_gpu._backends.cpu.stream import CpuStreamPool
 from trio_gpu._core import limits
-from trio_gpu._ops import host_copies, large_copies, sharing
+from trio_gpu._ops import sharing, staged
 from trio_gpu._runtime import staging, stream
+from trio_gpu._runtime.door import Door
 
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 #: Seconds after which a program counts as hung. The first one compiles a kernel.
@@ -76,6 +77,7 @@ def _simple_phrases():
         drop,
         st.builds(steps.Wait),
         st.builds(steps.Run, length, index, salt),
+        st.builds(steps.Feed, index, length),
         st.builds(steps.Write, index, cut, salt, st.booleans()),
         st.builds(steps.Copy, index, index, cut) | st.builds(steps.Clone, index),
         st.builds(steps.Narrow, index, cut),
@@ -119,6 +121,20 @@ def _latecomer():
     return late.map(lambda late: (steps.Hold(None, [steps.Spawn([[read], late])]),))
 
 
+def _cut_short(rounds):
+    """A copy that needs threads if the runtime is cramped, and is cancelled or held on its way."""
+    length = st.sampled_from([100, 300, 1500])
+    copies = st.one_of(
+        st.just(steps.Read(0, "out")),
+        st.just(steps.Write(0, 0, 6, False)),
+        st.builds(steps.Run, length, st.just(0), st.just(7)),
+        st.builds(steps.Feed, st.just(0), length),
+    )
+    cancel = st.builds(steps.Cancel, rounds, copies.map(lambda step: [step]))
+    held = st.builds(steps.Hold, rounds, cancel.map(lambda step: [step]))
+    return st.tuples(st.builds(steps.New, length, st.just("plain"), st.just(8)), cancel | held)
+
+
 def _blocks(body):
     def alone(step):
         return st.tuples(step).map(list)
@@ -140,7 +156,7 @@ def _blocks(body):
     late = st.tuples(st.builds(steps.Pause, st.integers(0, 5)), st.just(steps.Read(0, "new")))
     staggered = st.builds(steps.Spawn, st.lists(late.map(list), min_size=2, max_size=3))
     blocks = [st.tuples(block) for block in (spawn, held, fork, cancel, all_held, staggered)]
-    return [*blocks, _turnover(rounds), _latecomer()]
+    return [*blocks, _turnover(rounds), _latecomer(), _cut_short(rounds)]
 
 
 def _sequences(phrases):
@@ -169,11 +185,16 @@ def programs(*, faults):
     )
 
 
+class _EasilyCrowdedDoor(Door):
+    """Two tasks make a crowd, whose ops are batched and given to the submitting thread."""
+
+    def expect(self, tasks):
+        super().expect(8 * tasks)
+
+
 def _cramp(patch):
+    """Arrays of 100 items then go by native threads, and those of 300 through a ring."""
     for module, name, value in (
-        (stream, "_FEW_OPERATIONS", 2),
-        (stream, "_BATCH", 3),
-        (stream, "_BUFFER_RECORDS", 7),
         (limits, "DEEP", 12),
         (limits, "DEEP_TOTAL", 16),
         (limits, "SHALLOW", 4),
@@ -181,9 +202,8 @@ def _cramp(patch):
         (limits, "BACKLOG", 48),
         (staging, "SHARE", 2048),
         (sharing, "CAPACITY", 3),
-        (host_copies, "INLINE", 1024),
-        (host_copies, "PIECE", 1024),
-        (large_copies, "AT_ONCE", 4096),
+        (staged, "INLINE", 512),
+        (staged, "RING", 2048),
     ):
         patch.setattr(module, name, value)
 
@@ -239,8 +259,10 @@ async def _act(program, world, patch):
         async with world.gpu.fork() as world.idle:
             await task.perform(program.body)
         await task.perform([steps.Read(index, "new") for index in range(len(task.twins))])
+        await world.check_undecided()
     finally:
         task.twins.clear()
+        world.undecided.clear()
     patch.undo()  # a bound that is reached may split a sync
     await task.perform([steps.Wait()])
     if not world.abandoned:
@@ -259,6 +281,8 @@ async def _load_the_shared_kernels(device):
 
 async def _main(program, device, patch):
     broken = False
+    if program.cramped and stream.Door is Door:
+        patch.setattr(stream, "Door", _EasilyCrowdedDoor)
     try:
         async with trio_gpu.open_gpu_executor(device, memory_limit=program.memory_limit) as gpu:
             world = World(gpu, program.memory_limit, program.fault_at, program.cramped)

@@ -6,6 +6,7 @@ NumPy side changes only after a call returns, which checks that a cancelled call
 
 import hashlib
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import trio
@@ -16,7 +17,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from model_world import Context, Held, OnExit, Violation, World, mix, mixed, noise, require
 
 from trio_gpu import GpuMemoryError, crypto
-from trio_gpu._ops import host_copies, large_copies
+from trio_gpu._core import limits
+from trio_gpu._ops import staged
 from trio_gpu.testing import hold
 
 SHAPE = {"grid": 2, "block": 32}
@@ -115,7 +117,7 @@ class Write:
             with task.world.queueing(task.context, [twin]):
                 await task.gpu.to_device(values, out=twin.device)
         except trio.Cancelled:
-            if not self.fill and values.nbytes > large_copies.AT_ONCE:
+            if not self.fill and values.nbytes > staged.RING:
                 task.drop(twin)  # some of its pieces may have been sent
             raise
         twin.values[:] = values
@@ -209,6 +211,48 @@ class Run:
             with world.waiting(task.context):
                 await task.gpu.run(mix, host, source, self.salt, **SHAPE)
             require(np.array_equal(host, expected), "run gave wrong values")
+
+
+@dataclass
+class Feed:
+    """A `run` from the host into an array. If it is cancelled, it ran whole or not at all."""
+
+    index: int
+    length: int
+
+    async def __call__(self, task):
+        if (twin := task.pick(self.index, writable=True)) is None:
+            return
+        world, host = task.world, noise(self.length, 9)
+        expected = mixed(twin.values, host, 1)
+        with world.allocating(host.nbytes), world.lending(host):
+            try:
+                with world.waiting(task.context):
+                    await task.gpu.run(mix, twin.device, host, 1, **SHAPE)
+            except trio.Cancelled:
+                task.drop(twin)
+                if world.memory_limit is None:
+                    world.undecided.append((twin, expected))
+                raise
+            twin.values[:] = expected
+
+
+@dataclass
+class Line:
+    """Tasks come one by one to a stream that has no room, and launch on the same array."""
+
+    tasks: int
+
+    async def __call__(self, task):
+        twin = task.pick(0, writable=True)
+        async with trio.open_nursery() as nursery:
+            with holding(task):
+                await Chain(0, 0, 0, limits.DEEP)(task)
+                for salt in range(self.tasks):
+                    launch = partial(task.gpu.launch, mix, twin.device, twin.device, salt, **SHAPE)
+                    nursery.start_soon(launch)
+                    twin.values[:] = mixed(twin.values, twin.values, salt)
+                    await pause(3)
 
 
 @dataclass
@@ -330,7 +374,7 @@ class Writer:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._enter, task, host, expected, salt)
             # A larger array comes back in pieces, of which a cancelled call may have written some.
-            if self.patience is not None and host.nbytes <= host_copies.INLINE:
+            if self.patience is not None and host.nbytes <= staged.RING:
                 await pause(self.patience)
                 nursery.cancel_scope.cancel()
 

@@ -109,6 +109,8 @@ class World:
         self.faulted = self.abandoned = False
         #: Host arrays of cancelled calls, which were zeroed at once and must stay so.
         self.reused = []
+        #: Arrays that a cancelled `run` was to write, each with what it holds if the kernel ran.
+        self.undecided = []
 
     def count_step(self, gpu):
         if self.steps == self.fault_at:
@@ -196,6 +198,13 @@ class World:
                 self.reused.append(host)
 
         return OnExit(reuse)
+
+    async def check_undecided(self):
+        while self.undecided and not self.abandoned:
+            twin, if_run = self.undecided.pop()
+            found = await self.gpu.to_host(twin.device)
+            whole = np.array_equal(found, twin.values) or np.array_equal(found, if_run)
+            require(whole, "a kernel ran on an array that was not all there")
 
     def check_limit(self):
         if self.memory_limit is not None:

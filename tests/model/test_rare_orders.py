@@ -120,6 +120,6 @@ async def test_a_launch_is_not_kept_back_for_a_wait_that_never_comes(gpu):
     array = await gpu.zeros(1, np.int64)
     await gpu.run(mix, array, array, 0, grid=1, block=1)
     with pytest.raises(trio.WouldBlock):
-        gpu._stream.enqueue_nowait(lack_something, None, awaited=True)
+        gpu._stream.enqueue_nowait(lack_something, None, True)
     await gpu.launch(mix, array, array, 0, grid=1, block=1)
     assert gpu._stream.state.in_flight == 1

@@ -1,36 +1,36 @@
 """The model test can fail: it notices each of these ways of breaking the runtime."""
 
 import re
-from functools import partial
 from types import SimpleNamespace
 
 import model_steps as steps
 import model_world
 import pytest
+import trio
 from hypothesis import Phase, given, seed, settings
 from model_programs import SETTINGS, START, Program, check, programs
 from model_world import Violation
 
 from trio_gpu import BrokenGpuError
+from trio_gpu._api import context
 from trio_gpu._api.context import GpuContext
 from trio_gpu._api.event import GpuEvent
 from trio_gpu._api.fork import Fork
-from trio_gpu._backends import discovery
+from trio_gpu._backends import discovery, records
 from trio_gpu._core import coalescer, device_state
-from trio_gpu._core.accounts import Account
+from trio_gpu._core.blocks import Account, Block, Segment, Span
 from trio_gpu._core.coalescer import Coalescer
-from trio_gpu._core.commands import CommandBuffer
-from trio_gpu._core.pool import Block, Pool
+from trio_gpu._core.pool import Pool
 from trio_gpu._core.stream_state import StreamState
-from trio_gpu._ops import sharing
-from trio_gpu._ops.binding import Binding
+from trio_gpu._ops import run, sharing, staged, transfer
 from trio_gpu._ops.call_table import FIRST_ENTRY, CallTable
-from trio_gpu._runtime import waits
+from trio_gpu._runtime import allocator, claims, stream, waits
 from trio_gpu._runtime.allocator import Allocator
-from trio_gpu._runtime.claims import Claims
+from trio_gpu._runtime.door import Door
 from trio_gpu._runtime.loops import start_thread
-from trio_gpu._runtime.stream import Stream
+from trio_gpu._runtime.staging import Staging
 from trio_gpu._runtime.waits import Waits
+from trio_gpu._runtime.workers import Workers
 
 SABOTAGES = []
 
@@ -47,6 +47,15 @@ def wrap(patch, owner, name, wrapper):
     """The wrapper gets the original as its first argument."""
     original = getattr(owner, name)
     patch.setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def override(patch, module, compiled, name, wrapper):
+    """As `wrap`, for a compiled class. The module gets a subclass of it."""
+
+    def method(*args, **kwargs):
+        return wrapper(getattr(compiled, name), *args, **kwargs)
+
+    patch.setattr(module, compiled.__name__, type("Sabotaged", (compiled,), {name: method}))
 
 
 @noticed_as("returned before|wrong values")
@@ -102,50 +111,59 @@ def submission_lets_go_when_sealed(patch):
         submission.commands.retained.clear()
         return submission
 
-    wrap(patch, StreamState, "seal", seal)
+    override(patch, stream, StreamState, "seal", seal)
 
 
 @noticed_as("handed out again|wrong values")
 def launch_does_not_keep_its_arrays(patch):
-    def encode(original, binding, queue, buffer, operand):
+    def add_launch(original, queue, buffer, call):
         before = set(buffer.retained)
-        original(queue, buffer, operand)
-        if not binding.hosts:
-            buffer.retained &= before
+        original(queue, buffer, call)
+        if call.hosts is None:
+            buffer.retained.intersection_update(before)
 
-    wrap(patch, Binding, "_write_encoder", lambda write, self: partial(encode, write(self), self))
+    wrap(patch, context, "add_launch", add_launch)
+    wrap(patch, run, "add_launch", add_launch)
 
 
 @noticed_as("wrong values")
 def staging_is_reused_before_its_event(patch):
-    def record(original, stream, *args):
-        submission, pool = original(stream, *args), stream.device.pinned
-        commands = submission.commands
-        commands.retained -= {
-            one for one in commands.retained if type(one) is Block and pool.owns(one)
-        }
-        commands.staging = None
-        return submission
+    """The work keeps only a likeness of its block, and the block itself goes at the next seal."""
+    blocks = []
 
-    wrap(patch, Stream, "record", record)
+    def take_nowait(original, staging, nbytes):
+        blocks.append(block := original(staging, nbytes))
+        span = Span(block.address, block.span.size, Segment(0, 0, True), [])
+        return Block(span, nbytes, Account())
+
+    def seal(original, state, *args):
+        blocks.clear()
+        return original(state, *args)
+
+    wrap(patch, Staging, "take_nowait", take_nowait)
+    override(patch, stream, StreamState, "seal", seal)
 
 
 @noticed_as("handed out again|wrong values")
 def span_is_returned_twice(patch):
-    def release(original, block):
-        original(block)
-        block.span.spares.append(block.span)
+    def make(original, span, *args):
+        block = original(span, *args)
+        block.defer_free_by(lambda heir: span.spares.append(span))  # and the heir is dropped too
+        return block
 
-    wrap(patch, Block, "__del__", release)
+    wrap(patch, allocator, "Block", make)
 
 
 @noticed_as("did not return to its pool")
 def span_is_never_returned(patch):
+    leaked = []
+
     def take(original, pool, nbytes):
         span = original(pool, nbytes)
-        if span is not None:
-            span.spares = []
-        return span
+        if span is None:
+            return None
+        leaked.append(Block(span, 0, Account()))
+        return Span(span.address, span.size, span.segment, [])
 
     wrap(patch, Pool, "take", take)
 
@@ -213,35 +231,32 @@ def event_leaves_out_the_open_buffer(patch):
 
 @noticed_as("wrong values")
 def backlog_is_submitted_out_of_order(patch):
-    def take(original, buffer, waits):
-        if buffer.overflow > 1 and not buffer.taken:
-            buffer.records[: buffer.overflow] = buffer.records[: buffer.overflow][::-1]
-        return original(buffer, waits)
+    def submit(original, state, *args):
+        for buffer in state.buffers():
+            if buffer.backlog > 1 and not buffer.taken and buffer not in turned:
+                buffer.records[: buffer.backlog] = buffer.records[: buffer.backlog][::-1]
+                turned.add(buffer)
+        return original(state, *args)
 
-    wrap(patch, CommandBuffer, "take", take)
+    turned = set()
+    override(patch, stream, StreamState, "submit", submit)
 
 
 @noticed_as("on one host array")
 def claims_are_ignored(patch):
-    def give_back(claims, results, write):
-        while results:
-            array, values, _ = results.pop()
-            if write:
-                array[...] = values
+    class NoClaims(claims.Claims):
+        def join(self, written, read):
+            return super().join([], [])
 
-    def take_nowait(claims, array, written):
-        pass
-
-    patch.setattr(Claims, "take_nowait", take_nowait)
-    patch.setattr(Claims, "give_back", give_back)
+    patch.setattr(claims, "of_this_run", NoClaims)
 
 
 @noticed_as("on one host array")
 def claims_do_not_wait_for_their_turn(patch):
-    async def wait_for_turn(claims, claim):
+    async def wait_for_turn(stream, claim):
         pass
 
-    patch.setattr(Claims, "wait_for_turn", wait_for_turn)
+    patch.setattr(transfer, "wait_for_turn", wait_for_turn)
 
 
 @noticed_as("left in use|would have made room")
@@ -250,7 +265,7 @@ def reservation_is_never_given_back(patch):
         if nbytes:
             original(account, nbytes)
 
-    wrap(patch, Account, "reserve", reserve)
+    override(patch, allocator, Account, "reserve", reserve)
 
 
 @noticed_as("wrong values")
@@ -260,17 +275,69 @@ def shared_launch_is_joined_across_other_work(patch):
 
 @noticed_as("wrong values")
 def shared_launch_comes_after_its_download(patch):
-    def finish(original, buffer):
-        ending, buffer._ending = buffer.ending(), None
-        original(buffer)
-        buffer.records += ending.records
+    def seal(original, state, *args):
+        buffer = state.buffer
+        ending = buffer.ending().records.copy()
+        buffer.ending().records.clear()
+        submission = original(state, *args)
+        buffer.records.extend(ending)
+        return submission
 
-    wrap(patch, CommandBuffer, "finish", finish)
+    override(patch, stream, StreamState, "seal", seal)
 
 
 @noticed_as("decrypt read wrong values as its verdict")
 def shared_calls_all_get_the_first_reply(patch):
     wrap(patch, CallTable, "reply", lambda original, table, offset: original(table, FIRST_ENTRY))
+
+
+@noticed_as("wrong values")
+def line_is_served_from_its_end(patch):
+    def join_line(original, door, *args):
+        waiting = original(door, *args)
+        door.line.move_to_end(trio.lowlevel.current_task(), last=False)
+        return waiting
+
+    override(patch, stream, Door, "join_line", join_line)
+
+
+@noticed_as("cancelled call wrote")
+def cancelled_copy_is_left_running(patch):
+    async def settle(stream, threaded):
+        stream.attend()
+        # Its memory stays valid, so that it only writes late.
+        left.append(threaded)
+        return False
+
+    left = []
+    patch.setattr(staged, "stop_unless_begun", lambda copies: True)
+    patch.setattr(transfer, "settle", settle)
+
+
+@noticed_as("not all there")
+def launch_goes_on_after_its_upload_was_stopped(patch):
+    def submit(original, state, *args):
+        for buffer in state.buffers():
+            for place, record in enumerate(buffer.records):
+                if record and record[0] == records.HOST_UPLOAD:
+                    buffer.records[place] = record[:16] + bytes(8) + record[24:]
+        return original(state, *args)
+
+    override(patch, stream, StreamState, "submit", submit)
+
+
+@noticed_as("wrong values")
+def download_is_not_waited_for(patch):
+    """The call returns once the device has done its part, and the threads are stopped."""
+
+    async def wait_for_copies(original, workers, copies):
+        for copy in copies:
+            if not copy.is_upload:
+                copy.stop()
+        await original(workers, copies)
+
+    wrap(patch, Workers, "wait_for_copies", wait_for_copies)
+    patch.setattr(transfer, "check", lambda stream, threaded: 0)
 
 
 def written_programs():
@@ -297,6 +364,16 @@ def written_programs():
     ):
         for schedule in range(6):
             yield Program(START + body, None, False, False, None, [0], schedule)
+    # Only a cramped runtime has a line, threads and rings for arrays as small as these.
+    threaded, ring = steps.New(100, "plain", 5), steps.New(1500, "plain", 5)
+    for body in (
+        [steps.Line(5)],
+        [threaded, steps.Hold(None, [steps.Cancel(30, [steps.Read(0, "out")])])],
+        [ring, steps.Wait(), steps.Hold(None, [steps.Cancel(30, [steps.Feed(0, 1500)])])],
+        [ring, steps.Read(0, "out")],
+    ):
+        for schedule in range(3):
+            yield Program(START + body, None, True, False, None, [0], schedule)
 
 
 @pytest.fixture(scope="module")

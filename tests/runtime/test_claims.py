@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 import trio
 import trio.testing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trio_gpu._native.views import host_view
+from trio_gpu._runtime import parking
 from trio_gpu._runtime.claims import Claims
-from trio_gpu._runtime.errors import NotReady
 
 #: Which of two arrays, and all of it or a slice.
 PART = st.tuples(st.integers(0, 1), st.none() | st.tuples(st.integers(0, 5), st.integers(1, 4)))
 STEP = st.one_of(
-    st.tuples(st.just("take"), PART, st.booleans()),
+    st.tuples(st.just("ask"), PART, st.booleans()),
     st.tuples(st.just("join"), st.lists(PART, max_size=2), st.lists(PART, max_size=1)),
     st.tuples(st.just("end"), st.integers(0, 3), st.none()),
 )
@@ -24,10 +24,10 @@ STEP = st.one_of(
 @dataclass(eq=False)
 class Call:
     writes: set
-    #: The earlier calls that write what it uses.
+    reads: set
+    #: The earlier calls that write what it uses, or read what it writes.
     after: list
-    claim: object = None
-    results: list | None = None
+    claim: object
     released: bool = False
 
     def has_turn(self):
@@ -41,7 +41,8 @@ class Model:
 
     def array(self, part):
         which, cut = part
-        return self.owners[which] if cut is None else self.owners[which][cut[0] : sum(cut)]
+        owner = self.owners[which]
+        return host_view(owner if cut is None else owner[cut[0] : sum(cut)])
 
     def items(self, parts):
         cuts = ((which, cut or (0, 8)) for which, cut in parts)
@@ -52,59 +53,49 @@ class Model:
         live = (call for call in self.calls if not (call.released and call.has_turn()))
         return [call for call in live if call.writes & self.items(parts)]
 
-    def take(self, part, written):
-        array = self.array(part)
-        if self.writers([part]):
-            with pytest.raises(NotReady):
-                self.claims.take_nowait(array, written)
-            return
-        self.claims.take_nowait(array, written)
-        if written:
-            self.calls.append(Call(self.items([part]), [], results=[(array, 1, None)]))
+    def earlier(self, written, read):
+        unreleased = (call for call in self.calls if not call.released)
+        readers = [call for call in unreleased if call.reads & self.items(written)]
+        return self.writers(written + read) + readers
+
+    def views(self, *groups):
+        return [[self.array(part) for part in parts] for parts in groups]
+
+    def ask(self, part, written):
+        uses = ([part], []) if written else ([], [part])
+        assert self.claims.are_free(*self.views(*uses)) == (not self.earlier(*uses))
 
     def join(self, written, read):
-        claim = self.claims.join(map(self.array, written), map(self.array, read))
-        self.calls.append(Call(self.items(written), self.writers(written + read), claim))
+        after, claim = self.earlier(written, read), self.claims.join(*self.views(written, read))
+        self.calls.append(Call(self.items(written), self.items(read), after, claim))
 
     def end(self, index, _=None):
         if calls := [call for call in self.calls if not call.released]:
             call = calls[index % len(calls)]
             call.released = True
-            if call.claim is None:
-                self.claims.give_back(call.results, False)
-            else:
-                self.claims.release(call.claim)
+            self.claims.release(call.claim)
 
     def check(self):
         for call in self.calls:
-            assert call.claim is None or call.has_turn() == (not call.claim.ahead)
+            assert call.has_turn() == (not call.claim.ahead)
 
 
 @settings(derandomize=True, max_examples=250, deadline=None, database=None)
 @given(st.lists(STEP, min_size=6, max_size=20))
-def test_a_call_waits_for_just_those_earlier_ones_that_write_what_it_uses(steps):
+def test_a_call_waits_for_just_those_earlier_ones_that_it_conflicts_with(steps):
     model = Model()
     for name, *args in steps + [("end", 0)] * len(steps):
         getattr(model, name)(*args)
         model.check()
-    assert vars(model.claims) == vars(Claims())
-
-
-@pytest.mark.parametrize("write", [False, True])
-def test_giving_back_writes_only_if_asked(write):
-    claims, array = Claims(), np.zeros(3)
-    claims.take_nowait(array, True)
-    results = [(array, np.ones(3), None)]
-    claims.give_back(results, write)
-    assert not results and array.tolist() == [write] * 3
+    assert model.claims.are_free([host_view(owner) for owner in model.owners], [])
 
 
 async def test_a_cancelled_call_does_not_let_those_behind_it_go_early():
-    claims, array, turns = Claims(), np.zeros(3), []
+    claims, array, turns = Claims(), host_view(np.zeros(3)), []
     first, cancelled, last = (claims.join([array], []) for _ in range(3))
 
     async def wait():
-        await claims.wait_for_turn(last)
+        await parking.park(last.waiter)
         turns.append(last)
 
     async with trio.open_nursery() as nursery:

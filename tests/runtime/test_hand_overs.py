@@ -10,7 +10,7 @@ from support.kernels import add, copy
 import trio_gpu
 from trio_gpu._api import library
 from trio_gpu._backends.interface import DeviceFault
-from trio_gpu._ops.launch import bind
+from trio_gpu._ops.binding import add_launch, bind
 from trio_gpu.testing import hold
 
 
@@ -30,14 +30,15 @@ async def test_an_export_follows_a_run_that_the_driver_lock_kept_back():
         stream, finish = gpu._stream, threading.Event()
 
         # The lock is taken between the op and the wait that would have submitted it.
-        binding, values = bind(stream, copy, (x, ones), 1, 4, 0, True)
-        stream.enqueue_nowait(binding.encode, (values, []), awaited=True)
+        call = bind(stream, copy, (x, ones), 1, 4, None, 0, True)
+        stream.enqueue_nowait(add_launch, call, True)
         stream.resources.workers.start(finish.wait, exclusive=True)
         try:
             assert stream.state.buffer.taken < len(stream.state.buffer.records)
             assert np.from_dlpack(x).tolist() == [1] * 4
         finally:
             finish.set()
+            call.finish(False)
 
 
 async def test_a_kernels_report_is_read_before_its_waiters_go_whoever_polls():
@@ -57,7 +58,7 @@ async def test_a_kernels_report_is_read_before_its_waiters_go_whoever_polls():
                 fork = await fork_block.__aenter__()
                 library.follow(gpu, fork)
                 gpu._stream.state.buffer.checks.append(raised)
-                submission = gpu._stream.record()
+                submission = gpu._stream.door.record()
             with trio.CancelScope(shield=True):
                 try:
                     await gpu._stream.waits.reach(submission)
