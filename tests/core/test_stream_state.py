@@ -165,7 +165,7 @@ def test_a_follower_waits_until_its_leader_has_been_submitted(state, device):
     assert device.woken == [state.stream]
     assert state.submit() is None and sent(state) == [1, "event", "wait", 2]
     assert records.command(records.WAIT_EVENT, submission.event) in state.stream.work
-    assert leader.stream.awaited == [submission.receipt]
+    assert leader.stream.awaited == [leader.stream.receipts]
 
 
 def test_a_wait_goes_in_once_and_not_at_all_for_work_that_has_ended(state, device):

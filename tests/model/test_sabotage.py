@@ -402,6 +402,8 @@ def spare_device(monkeypatch, corpus):
     real = device_state._devices[choice]
     spare = device_state.DeviceState(real.backend, start_thread)
     spare.kernels, spare.function_names = real.kernels, real.function_names
+    for kernel in real.kernels.values():
+        monkeypatch.setattr(kernel, "device", spare)
     monkeypatch.setitem(device_state._devices, choice, spare)
 
 

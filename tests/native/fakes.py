@@ -11,7 +11,7 @@ import numpy as np
 from support.common import HANG
 
 from trio_gpu._backends import records
-from trio_gpu._backends.machine import usable_cores
+from trio_gpu._backends.machine import cores
 from trio_gpu._native import copies
 from trio_gpu._native.drivers import python_driver
 from trio_gpu._native.queues import Queue, Submitter
@@ -30,8 +30,8 @@ class Stream(Queue):
 
 class Device:
     def __init__(self):
-        copies.set_up(usable_cores())
-        self.submitter = Submitter(python_driver(self), usable_cores())
+        copies.set_up(cores())
+        self.submitter = Submitter(python_driver(self), cores())
         self.new_event = itertools.count(1000).__next__
         self._lock = threading.Lock()
         self.reset()

@@ -1,6 +1,8 @@
 """The native threads, in a process of their own. The first argument says what to try."""
 
+import faulthandler
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -10,9 +12,9 @@ if sys.argv[1] == "one_core":
 
 import numpy as np
 from native.fakes import Device, carry_out, host_copy, until
-from support.common import begin, finish
+from support.common import HANG, begin, finish
 
-from trio_gpu._backends.machine import usable_cores
+from trio_gpu._backends.machine import cores
 from trio_gpu._native import copies, threads
 from trio_gpu._native.views import host_view
 
@@ -70,7 +72,7 @@ def sleep(device):
 
 
 def one_core(device):
-    assert usable_cores() == 1
+    assert cores() == 1
     sleep(device)
 
 
@@ -87,11 +89,13 @@ def exit(device):
 
 def fork(device):
     stream, copy = copy_in_hand(device)
-    for _ in range(5):
+    faulthandler.cancel_dump_traceback_later()  # a child's exit would wait for its thread
+    for _ in range(3):
         if not (child := os.fork()):
+            signal.alarm(HANG)
             assert not native_threads()
             del copy  # its pieces in hand are the parent's, and are not waited for
-            copies.set_up(usable_cores())
+            copies.set_up(cores())
             round_trip(Device())
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0

@@ -293,12 +293,11 @@ async def test_no_room_for_a_stream(small, monkeypatch):
         await small_job(fork)
 
 
-async def test_no_room_for_a_large_copys_stream(gpu, monkeypatch):
+async def test_a_large_copy_needs_no_stream_of_its_own(gpu, monkeypatch):
     pool = gpu._stream.resources.stream_pool
     monkeypatch.setattr(pool, "take", lambda priority: None)
     monkeypatch.setattr(pool, "grow", no_room)
-    await refused(gpu.to_device, np.zeros(AT_ONCE + 1, np.uint8))
-    await small_job(gpu)
+    assert (await gpu.to_host(await gpu.to_device(np.ones(AT_ONCE + 1, np.uint8)))).all()
     assert (gpu.statistics().device_bytes, gpu.statistics().pinned_bytes) == (0, 0)
 
 

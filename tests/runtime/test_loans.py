@@ -44,9 +44,9 @@ class Device:
                 for record in records.decode(work):
                     device.log.append(record.kind)
                     if record.kind != WAIT:
-                        self._put([self._action(record)])
+                        self._put(self._action(record))
                     elif not device.default_stream_is_idle.is_set():
-                        self._put([lambda: device.default_stream_is_idle.wait(HANG)])
+                        self._put(lambda: device.default_stream_is_idle.wait(HANG))
                 return 0
 
         return Stream(pool)
@@ -56,6 +56,7 @@ class Device:
 def device(monkeypatch):
     device = Device()
     monkeypatch.setattr(CpuStreamPool, "take", lambda pool, _: device.new_stream(pool))
+    monkeypatch.setattr(CpuStreamPool, "give_back", lambda pool, stream: None)
     monkeypatch.setattr(imports, "streams_of_caller", lambda *_: [(DEFAULT_STREAM, None)])
     monkeypatch.setattr("trio_gpu._ops.thread_settings.call_on_stream", lambda _, f, a: f(*a))
     yield device
@@ -70,7 +71,7 @@ async def test_a_lone_call_on_an_idle_stream_is_ordered_with_no_event(device, tm
             await gpu.run_sync(device.log.append, "called")
             assert device.log == ["called", WAIT]
         assert gpu.statistics().checkpoints == gpu.statistics().syncs == 3
-        assert gpu._stream.is_idle() and not gpu._stream.resources.roster.busy
+        assert not gpu._stream.state.has_work() and not gpu._stream.resources.roster.busy
     assert len(spans_of(trace(timeline, tmp_path), "sync")) >= 3
 
 
@@ -180,7 +181,7 @@ async def test_a_lone_wait_soon_leaves_the_gil_to_a_function_that_is_running(gpu
 async def test_no_op_waits_for_company_while_a_function_could_overtake_it(device):
     def queue_as_run_does():
         device.log.clear()
-        gpu._stream.enqueue_nowait(add_records, ([records.command(WAIT, 1)], ()), awaited=True)
+        gpu._stream.enqueue_nowait(add_records, ([records.command(WAIT, 1)], ()), True)
         return device.log.copy()
 
     async with open_gpu_executor("cpu") as parent, parent.fork(library_stream=True) as gpu:
