@@ -146,12 +146,13 @@ def staging_is_reused_before_its_event(patch):
 
 @noticed_as("handed out again|wrong values")
 def span_is_returned_twice(patch):
-    def make(original, span, *args):
-        block = original(span, *args)
-        block.defer_free_by(lambda heir: span.spares.append(span))  # and the heir is dropped too
+    def take_nowait(original, allocator, *args):
+        if (block := original(allocator, *args)) is not None:
+            span = block.span
+            block.defer_free_by(lambda heir: span.spares.append(span))  # and the heir goes too
         return block
 
-    wrap(patch, allocator, "Block", make)
+    wrap(patch, Allocator, "take_nowait", take_nowait)
 
 
 @noticed_as("did not return to its pool")
@@ -305,11 +306,8 @@ def line_is_served_from_its_end(patch):
 def cancelled_copy_is_left_running(patch):
     async def settle(stream, threaded):
         stream.attend()
-        # Its memory stays valid, so that it only writes late.
-        left.append(threaded)
         return False
 
-    left = []
     patch.setattr(staged, "stop_unless_begun", lambda copies: True)
     patch.setattr(transfer, "settle", settle)
 
@@ -368,7 +366,7 @@ def written_programs():
     threaded, ring = steps.New(100, "plain", 5), steps.New(1500, "plain", 5)
     for body in (
         [steps.Line(5)],
-        [threaded, steps.Hold(None, [steps.Cancel(30, [steps.Read(0, "out")])])],
+        [threaded, steps.Wait(), steps.Hold(None, [steps.Cancel(30, [steps.Read(0, "out")])])],
         [ring, steps.Wait(), steps.Hold(None, [steps.Cancel(30, [steps.Feed(0, 1500)])])],
         [ring, steps.Read(0, "out")],
     ):

@@ -122,7 +122,9 @@ def test_an_upload_that_is_wholly_in_its_staging_goes_on_when_stopped(device):
 def test_downloads_are_stopped_together_or_not_at_all(device):
     stream, memory = device.stream(), noise(RING)
     targets = np.zeros((4, RING), np.uint8)
-    begun, spared, *stopped = (host_copy(stream, False, host_view(t), memory, RING) for t in targets)
+    begun, spared, *stopped = (
+        host_copy(stream, False, host_view(t), memory, RING) for t in targets
+    )
     carry_out(stream, begun)
     assert not stop_unless_begun([spared, begun]) and stop_unless_begun(stopped)
     assert [carry_out(stream, copy)[0] for copy in (spared, *stopped)] == [True, False, False]

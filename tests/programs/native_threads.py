@@ -26,11 +26,16 @@ def native_threads():
     found = {}
     for task in Path("/proc/self/task").iterdir():
         try:
-            status = dict(line.split(":\t", 1) for line in (task / "status").open() if ":\t" in line)
+            status = dict(
+                line.split(":\t", 1) for line in (task / "status").open() if ":\t" in line
+            )
         except OSError:
             continue
         if status["Name"].strip() in ("trio_gpu copy", "trio_gpu file", "trio_gpu submit"):
-            switches = status.get("voluntary_ctxt_switches"), status.get("nonvoluntary_ctxt_switches")
+            switches = (
+                status.get("voluntary_ctxt_switches"),
+                status.get("nonvoluntary_ctxt_switches"),
+            )
             found[task.name] = status["State"].startswith("S"), switches
     return found
 

@@ -101,7 +101,7 @@ async def test_only_launches_that_will_run_count_against_the_backlog(gpu, log, m
     monkeypatch.setattr(limits, "BACKLOG", 10)
     cold = cuda.jit(note.py_func)
     with hold(gpu):
-        chain(gpu, log, 8)
+        chain(gpu, log, 7)  # the hold is the eighth
         for _ in range(30):
             gpu.launch_nowait(note, log, 1, grid=0, block=1)
             with pytest.raises(trio.WouldBlock, match="prepare"):
@@ -113,7 +113,7 @@ async def test_only_launches_that_will_run_count_against_the_backlog(gpu, log, m
         chain(gpu, log, 10, 2)
         with pytest.raises(trio.WouldBlock, match="10 operations"):
             chain(gpu, log, 1, 3)
-    assert await notes(gpu, log) == [0] * 8 + [2] * 10
+    assert await notes(gpu, log) == [0] * 7 + [2] * 10
     assert gpu._stream.state.backlog == 0
 
 

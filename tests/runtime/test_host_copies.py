@@ -2,14 +2,15 @@
 
 import contextlib
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
 import trio
+from numba import cuda
 from support.cards import H100, on_cards
 from support.common import HANG, until
 from support.kernels import add
-from numba import cuda
 
 from trio_gpu import BrokenGpuError, open_gpu_executor
 from trio_gpu._ops import staged
@@ -141,7 +142,7 @@ async def test_memory_cannot_be_taken_from_under_a_call(gpu, make, nbytes):
     await gpu.to_host(ones)
     async with trio.open_nursery() as nursery:
         with hold(gpu):
-            nursery.start_soon(lambda: gpu.to_host(ones, out=out))
+            nursery.start_soon(partial(gpu.to_host, ones, out=out))
             await until(lambda: gpu._stream.state.uses(ones._block))
             try:
                 take_away()
@@ -151,7 +152,10 @@ async def test_memory_cannot_be_taken_from_under_a_call(gpu, make, nbytes):
                 was_taken = True
                 nursery.cancel_scope.cancel()
                 await until(lambda: not nursery.child_tasks)
-    assert not was_taken and np.asarray(out).all()
+    if was_taken:
+        del out  # showing it in the report would crash
+        pytest.fail("its memory was freed", pytrace=False)
+    assert np.asarray(out).all()
 
 
 @pytest.mark.parametrize("ending", ["a fault", "abandonment"])
