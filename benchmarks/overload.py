@@ -6,9 +6,11 @@ The model only sleeps, so the figures do not depend on the machine's speed, and 
 
 import itertools
 import math
+import multiprocessing
+import os
 import random
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import trio
@@ -123,10 +125,20 @@ def play(scene, load, seconds, seed=0):
     return trio.run(_play, scene, load, seconds, seed, clock=clock)
 
 
+def percent_on_time(name, load, quick):
+    return 100 * play(SCENES[name], load, 1 if quick else 24 / load).share
+
+
 async def measure(gpu, report, quick):
-    for name, scene in list(SCENES.items())[: 1 if quick else None]:
-        plays = [partial(play, scene, load, 1 if quick else 24 / load) for load in LOADS]
-        shares = [100 * (await trio.to_thread.run_sync(each)).share for each in plays]
+    # Since the clock is simulated, plays that run at once cannot disturb each other.
+    cores, spawn = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1 if quick else cores, spawn) as pool:
+        plays = {
+            name: [pool.submit(percent_on_time, name, load, quick) for load in LOADS]
+            for name in list(SCENES)[: 1 if quick else None]
+        }
+    for name, futures in plays.items():
+        shares = [future.result() for future in futures]
         note = ", ".join(
             f"{share:.0f}% at {load}x" for share, load in zip(shares, LOADS, strict=True)
         )
