@@ -9,46 +9,73 @@ CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev
 TOO_OLD_FOR_13 := $(filter 11 12,$(CUDA)) $(filter 5.% 6.% 7.0 7.2,$(CARDS))
 TOOLKIT := $(if $(CUDA),$(if $(strip $(TOO_OLD_FOR_13)),cu12,cu13))
 
-.PHONY: run test lint bench test-install
+# pip builds with these in a place of its own. Having them in .venv makes a rebuild quick.
+BUILD_TOOLS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+# It compiles only the modules whose sources have changed.
+BUILD_CORE := $(BIN)/python setup.py --quiet build_ext --inplace
+
+# The tests that keep the core's threads busy.
+THREADED := tests/api/test_host_arrays.py tests/api/test_files.py tests/api/test_cancellation.py \
+  tests/backends/test_cards.py tests/backends/test_submitter.py
+
+# Makes an environment. Debian and Ubuntu ship Python without ensurepip; the system's pip can fill it.
+new_venv = $(PYTHON) -m venv $(1) || \
+  ($(PYTHON) -m venv --without-pip $(1) && $(PYTHON) -m pip --python $(1)/bin/python install pip)
+
+.PHONY: run test test-asan test-tsan lint bench test-install
 
 run: .venv/run-$(TOOLKIT)
+	$(BUILD_CORE)
 	$(BIN)/python -m trio_gpu
 
 test: .venv/dev-$(TOOLKIT)
+	$(BUILD_CORE)
 	$(BIN)/python -m pytest $(ARGS)
+
+# With the core built under AddressSanitizer and UBSan, or under ThreadSanitizer. If ARGS names no
+# tests, the first runs them all, and the second those in THREADED.
+test-asan: .venv/dev-$(TOOLKIT)
+	.ci/sanitize address $(ARGS)
+
+test-tsan: .venv/dev-$(TOOLKIT)
+	.ci/sanitize thread -o 'testpaths=$(THREADED)' $(ARGS)
 
 lint: .venv/dev-$(TOOLKIT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PATH="$(BIN):$$PATH" cython-lint trio_gpu/*/*.pyx trio_gpu/*/*.pxd
 	$(BIN)/mypy
 
 bench: .venv/dev-$(TOOLKIT)
+	$(BUILD_CORE)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Installs as a user does, from a wheel and from a git URL, each into a new environment outside this
-# folder, and runs the demo there. The wheel has the files as they are, and the URL the last commit.
-# Older versions of pip refuse a URL with no host.
-test-install: | $(BIN)/pip
+# Installs as a user does, from a wheel, an sdist and a git URL, each into a new environment outside
+# this folder, and runs the demo there. The first two have the files as they are, and the URL the
+# last commit. Older versions of pip refuse a URL with no host.
+test-install:
 	set -e; unset PYTHONPATH; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
-	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir "$$scratch" .; \
-	for source in file://"$$scratch"/"$$(cd "$$scratch" && echo *.whl)" "git+file://localhost$(subst $() ,%20,$(CURDIR))"; do \
+	$(call new_venv,"$$scratch/tools"); \
+	"$$scratch/tools/bin/pip" install --quiet build; \
+	"$$scratch/tools/bin/pyproject-build" --quiet --outdir "$$scratch" .; \
+	cd "$$scratch"; \
+	for source in file://"$$scratch"/"$$(echo *.whl)" file://"$$scratch"/"$$(echo *.tar.gz)" \
+	    "git+file://localhost$(subst $() ,%20,$(CURDIR))"; do \
 	  echo "Installing from $$source"; \
-	  $(PYTHON) -m venv --clear --without-pip "$$scratch/env"; \
-	  $(BIN)/python -m pip --python "$$scratch/env/bin/python" install --quiet \
+	  tools/bin/python -m venv --clear --without-pip env; \
+	  tools/bin/pip --python env/bin/python install --quiet --no-compile \
 	    "trio-gpu$(if $(TOOLKIT),[$(TOOLKIT)]) @ $$source"; \
-	  (cd "$$scratch" && TRIO_GPU_CACHE_DIR="$$scratch/env/cache" env/bin/trio-gpu); \
+	  TRIO_GPU_CACHE_DIR="$$scratch/env/cache" env/bin/trio-gpu; \
 	done
 
-# Debian and Ubuntu ship Python without ensurepip; the system's pip can fill the environment.
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv || \
-	  ($(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install pip)
+	$(call new_venv,.venv)
 
 .venv/run-$(TOOLKIT): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(if $(TOOLKIT),[$(TOOLKIT)])'
+	$(BIN)/pip install --quiet $(BUILD_TOOLS) --editable '.$(if $(TOOLKIT),[$(TOOLKIT)])'
 	touch $@
 
 # The tests compile our kernels to PTX, which needs a toolkit but no GPU.
 .venv/dev-$(TOOLKIT): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,$(or $(TOOLKIT),cu13)]'
+	$(BIN)/pip install --quiet $(BUILD_TOOLS) --editable '.[dev,$(or $(TOOLKIT),cu13)]'
 	touch $@

@@ -74,7 +74,7 @@ def package(tmp_path, monkeypatch):
 def test_the_key_covers_the_whole_package():
     covered = {path for path, _, _ in cache._files_at_import}
     assert {call_table.__file__, trio_gpu.__file__} <= covered
-    assert any(path.endswith(".ll") for path in covered)
+    assert {".ll", ".pyx", ".pxd"} <= {os.path.splitext(path)[1] for path in covered}
 
 
 @pytest.mark.parametrize("name", ["constants.py", "new.ll"])
@@ -86,11 +86,12 @@ async def test_a_change_to_any_file_misses(folder, compiles, package, name):
     assert [await compiles() for _ in range(2)] == [True, False]
 
 
-async def test_bytecode_and_the_times_of_files_do_not_matter(folder, compiles, package):
+async def test_build_products_and_the_times_of_files_do_not_matter(folder, compiles, package):
     root, restart = package
     await compiles()
     (root / "__pycache__").mkdir()
     (root / "__pycache__" / "constants.pyc").write_text("compiled")
+    (root / "binding.cpython-311-x86_64-linux-gnu.so").write_text("compiled")
     os.utime(root / "constants.py", (0, 0))
     restart()
     assert not await compiles()

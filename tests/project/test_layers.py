@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import re
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ PACKAGE = Path(trio_gpu.__file__).parent
 #: From the bottom. A file may import from its own folder, and from those in earlier rows.
 LAYERS = [
     {"_errors", "_timeline"},
+    {"_native"},
     {"_backends"},
     {"_core"},
     {"_arrays"},
@@ -21,24 +24,38 @@ LAYERS = [
     {"_api"},
     {"", "__main__", "aio", "crypto", "testing", "_cli", "_pytest_plugin"},
 ]
-WITHOUT_TRIO = set().union(*LAYERS[:5])
+WITHOUT_TRIO = set().union(*LAYERS[:6])
 
 
 def modules(package):
+    """The files of each. A compiled module has up to two, and its stub is not one of them."""
     found = {}
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package.parent).with_suffix("").parts
-        found[".".join(parts).removesuffix(".__init__")] = path
+    for path in package.rglob("*"):
+        if path.suffix in (".py", ".pyx", ".pxd"):
+            parts = path.relative_to(package.parent).with_suffix("").parts
+            found.setdefault(".".join(parts).removesuffix(".__init__"), []).append(path)
     return found
+
+
+def nodes(path):
+    """Of a Cython file, only its imports, cimports and `def`s, as Python would spell them."""
+    text = path.read_text()
+    if path.suffix != ".py":
+        text = re.sub(r'(?s)""".*?"""', "", text)
+        found = re.findall(r"(?m)^ *((?:from \S+ )?)c?import (\([^)]*\)|.*)", text)
+        lines = [f"{source}import {names}" for source, names in found]
+        lines += [f"def {name}(): ..." for name in re.findall(r"(?m)^ *def (\w+)", text)]
+        text = "\n".join(lines)
+    return ast.walk(ast.parse(text))
 
 
 def imports(package):
     """For each of its modules, the full names of the modules that it imports, ours or not."""
     ours, found = modules(package), {}
-    for module, path in ours.items():
-        folder = path.relative_to(package.parent).parts[:-1]
+    for module, paths in ours.items():
+        folder = paths[0].relative_to(package.parent).parts[:-1]
         names = found[module] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in chain.from_iterable(map(nodes, paths)):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -97,9 +114,9 @@ def words(path):
 def private_names(package):
     """Those that it defines, so that other libraries' private names are left alone."""
     names = set()
-    for module, path in modules(package).items():
+    for module, paths in modules(package).items():
         names.update(module.split("."))
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in chain.from_iterable(map(nodes, paths)):
             match node:
                 case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
                     names.add(name)
@@ -189,6 +206,21 @@ def test_a_circle_is_found(toy, text):
 def test_an_upward_import_is_found(toy, file, text, expected):
     found = upward_imports(toy({f"toy/_core/{file}.py": text}))
     assert found == {tuple(f"toy{name}" for name in expected)}
+
+
+@pytest.mark.parametrize("suffix", ["pyx", "pxd"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from .._api.context cimport Context",
+        "from .._api cimport (\n    context,\n)",
+        "cimport toy._api.context as context",
+        "cdef int late() except -1:\n    from .._api import context",
+    ],
+)
+def test_an_upward_import_is_found_in_cython(toy, suffix, text):
+    found = upward_imports(toy({f"toy/_core/fast.{suffix}": text}))
+    assert found == {("toy._core.fast", "toy._api.context")}
 
 
 def test_a_new_folder_needs_a_place_among_the_layers(toy):

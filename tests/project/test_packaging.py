@@ -1,7 +1,9 @@
 """What pyproject.toml declares is true of the package."""
 
 import ast
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -13,6 +15,8 @@ from packaging.specifiers import SpecifierSet
 
 from trio_gpu._backends import systems
 
+from .test_layers import nodes
+
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIRED = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
@@ -21,7 +25,7 @@ THE_USERS = {"cupy", "numba-cuda-mlir", "pytest", "pytest-trio", "torch", "trito
 
 
 def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -34,8 +38,10 @@ def distribution(module):
 
 
 def test_all_that_the_package_imports_is_declared():
-    modules = {name for path in (ROOT / "trio_gpu").rglob("*.py") for name in imported(path)}
-    others = {name for name in modules if name.split(".")[0] not in sys.stdlib_module_names}
+    paths = [*(ROOT / "trio_gpu").rglob("*.py"), *(ROOT / "trio_gpu").rglob("*.pyx")]
+    modules = {name for path in paths for name in imported(path)}
+    standard = sys.stdlib_module_names | {"cython", "cpython", "libc"}
+    others = {name for name in modules if name.split(".")[0] not in standard}
     assert {"trio", "numba.cuda"} < others
     assert set(map(distribution, others)) - THE_USERS - {"trio-gpu"} - REQUIRED.keys() == set()
 
@@ -76,3 +82,71 @@ def test_another_system_is_named_before_any_dependency_is_imported(pretence, nam
         [sys.executable, "-S", "-c", program], cwd=ROOT, capture_output=True, text=True
     )
     assert f"ImportError: trio_gpu does not run on {named}. It needs Linux" in done.stderr
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """Our setup.py and our checks at import, around a core of two tiny modules."""
+    pytest.importorskip("Cython")
+    files = {
+        "__init__.py": "from ._backends import systems",
+        "_backends/__init__.py": "",
+        "_backends/systems.py": Path(systems.__file__).read_text(),
+        "_core/__init__.py": "",
+        "_core/sizes.pxd": "cdef enum:\n    SIZE = 1",
+        "_core/user.pyx": "from .sizes cimport SIZE\nsize = SIZE",
+        "_core/other.pyx": "",
+    }
+    for name, text in files.items():
+        (tmp_path / "trio_gpu" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "trio_gpu" / name).write_text(text)
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    return tmp_path
+
+
+def python_in(folder, *arguments, **variables):
+    env = os.environ | {"CFLAGS": "-O0"} | variables
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
+    )
+    return done.stdout + done.stderr
+
+
+def test_the_core_is_built_again_where_it_has_changed_and_importing_says_when(checkout):
+    def build():
+        output = python_in(checkout, "setup.py", "build_ext", "--inplace")
+        assert "error" not in output.lower().replace("-werror", ""), output
+        return sorted(re.findall(r"building 'trio_gpu._core.(\w+)'", output))
+
+    def use():
+        return python_in(checkout, "-c", "from trio_gpu._core import user; print(user.size)")
+
+    core = checkout / "trio_gpu" / "_core"
+    assert re.search("ImportError: .* has not been compiled .* `make run`", use())
+    assert build() == ["other", "user"]
+    (core / "other.pyx").touch()
+    assert use() == "1\n"
+
+    (core / "sizes.pxd").write_text("cdef enum:\n    SIZE = 2")
+    assert re.search("ImportError: .* has changed since .* `make run`", use())
+    assert build() == ["user"]
+    assert use() == "2\n"
+
+    (core / "other.pyx").unlink()
+    assert build() == []
+    assert not list(core.glob("other.*"))
+
+
+def test_without_a_compiler_the_build_says_what_to_install(checkout):
+    output = python_in(checkout, "setup.py", "build_ext", CC=str(checkout / "gcc"))
+    assert re.search("error: .* needs a C compiler .* `apt install build-essential`", output)
+
+
+def test_without_pythons_headers_the_build_says_what_to_install(checkout):
+    program = (
+        "import runpy, setuptools, distutils.sysconfig as config;"
+        "config.get_python_inc = lambda *args, **options: 'nowhere';"
+        "runpy.run_path('setup.py', run_name='__main__')"
+    )
+    output = python_in(checkout, "-c", program, "build_ext")
+    assert re.search(r"error: .* needs Python's headers .* `apt install python3\.\d+-dev`", output)

@@ -7,8 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.common import environment
 
 ROOT = Path(__file__).parents[2]
+#: Cython's own names, and constants that a module imports, which stubtest takes for its own.
+NOT_IN_STUBS = r"""
+.*\.__(test|pyx_\w+)__
+.*\.(NARROW_FLOATS|NARROW_FLOAT_TYPES|NOTIFY|WAIT_STREAM)
+.*\.stream_state\.SHALLOW
+"""
 RESULT_TYPES = """
 from typing import assert_type
 
@@ -50,3 +57,23 @@ def test_result_types_and_the_readmes_first_example(tmp_path):
         timeout=280,
     )
     assert done.returncode == 0, done.stdout
+
+
+def test_each_compiled_module_has_a_stub_that_agrees_with_it(tmp_path):
+    pytest.importorskip("mypy")
+    sources = [path.relative_to(ROOT) for path in (ROOT / "trio_gpu").rglob("*.pyx")]
+    assert [path for path in sources if not (ROOT / path).with_suffix(".pyi").exists()] == []
+    modules = [".".join(path.with_suffix("").parts) for path in sources]
+    (tmp_path / "allowed.txt").write_text(NOT_IN_STUBS)
+    # `make lint` checks the Python that the stubs import, and following that would take a minute.
+    (tmp_path / "mypy.ini").write_text("[mypy]\nfollow_imports = skip\n")
+    options = ["--concise", "--mypy-config-file=mypy.ini", "--allowlist=allowed.txt"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy.stubtest", *options, "--ignore-unused-allowlist", *modules],
+        cwd=tmp_path,
+        env=environment(MYPYPATH=str(ROOT)),
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

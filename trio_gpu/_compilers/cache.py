@@ -32,11 +32,16 @@ def folder() -> Path:
 
 
 def _files() -> list[tuple[str, int, int]]:
-    """Each file of the package, with its size and the time of its last change."""
+    """Each file of the package, with its size and the time of its last change.
+
+    The compiled modules are left out. Their sources are here, and two builds of those can differ.
+    """
     found = []
     for parent, folders, names in os.walk(_PACKAGE):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for name in names:
+            if name.endswith(".so"):
+                continue
             with contextlib.suppress(OSError):  # it has just been removed
                 status = os.stat(path := os.path.join(parent, name))
                 found.append((path, status.st_size, status.st_mtime_ns))
