@@ -10,11 +10,13 @@ import pytest
 from support.common import environment
 
 ROOT = Path(__file__).parents[2]
-#: Cython's own names, and constants that a module imports, which stubtest takes for its own.
+#: Cython's own names; constants that a module imports, which stubtest takes for its own; and
+#: classes that take no arguments, for which Cython writes no signature.
 NOT_IN_STUBS = r"""
 .*\.__(test|pyx_\w+)__
 .*\.(NARROW_FLOATS|NARROW_FLOAT_TYPES|NOTIFY|WAIT_STREAM)
 .*\.stream_state\.SHALLOW
+.*\.(Claims|HostView|Layout)\.__init__
 """
 RESULT_TYPES = """
 from typing import assert_type
