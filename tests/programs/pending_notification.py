@@ -46,7 +46,7 @@ async def main(device):
 
             cold = cuda.jit(bump.py_func)
             kernel = kernel_for(resources.device, cold)
-            signature = kernel.signature([array._layout, int])
+            signature = kernel.signature([array._layout.array_type(), int])
             await resources.workers.start(partial(kernel.compile, signature)).result()
             calls = (
                 partial(gpu.prepare, cold, counter(), 0),

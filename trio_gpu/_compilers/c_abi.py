@@ -19,8 +19,8 @@ from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.parameters import Axes, Parameter
-from .._core.plan import LaunchPlan
 from .interface import Kernel, Load, RecordOf, TupleOf, require_gpu
+from .plan import LaunchPlan
 
 if TYPE_CHECKING:
     from .._backends.cuda.functions import CudaFunction

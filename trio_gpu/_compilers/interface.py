@@ -30,7 +30,7 @@ from numba import cuda
 
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.plan import LaunchPlan
+from .plan import LaunchPlan
 from .releases import ReleaseCheck
 
 

@@ -33,12 +33,12 @@ from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
 from .._core.parameters import Axes, ExceptionReport
-from .._core.plan import LaunchPlan
 from . import axes, ptx
 from .interface import Adapted, EnumOf, Kernel, Load, RecordOf, TupleOf
 from .mlir_twins import Twins
 from .numba_cuda import NumbaKernel, abi
 from .parameters import Parameters
+from .plan import LaunchPlan
 from .releases import ReleaseCheck
 
 _BY_HAND = "launch it by hand inside `gpu.run_sync`, where the default stream is waited for"

@@ -36,10 +36,10 @@ from .._arrays.dtypes import NARROW_FLOAT_TYPES, stands_for
 from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.plan import LaunchPlan
 from . import ptx
 from .interface import Depends, EnumOf, Kernel, Load, TupleOf, Variant, require_gpu
 from .parameters import Convert, Parameters, half_bits, single
+from .plan import LaunchPlan
 from .releases import BY_HAND, ReleaseCheck
 
 _WARP = 32

@@ -200,16 +200,28 @@ cdef void python_leave(Target* stream, int entered) noexcept nogil:
     PyGILState_Release(<PyGILState_STATE>entered)
 
 
+cdef int UNKNOWN_ERROR = 999  # CUDA's. An exception that was let through would count as success.
+
+
 cdef int python_submit(Target* stream, Command* record) noexcept with gil:
-    return (<object><void*>stream.context).submit(stream.handle, (<char*>record)[: record.size])
+    try:
+        return (<object><void*>stream.context).submit(stream.handle, (<char*>record)[: record.size])
+    except BaseException:
+        return UNKNOWN_ERROR
 
 
 cdef int python_query(Target* stream, uint64_t event) noexcept with gil:
-    return (<object><void*>stream.context).query(stream.handle, event)
+    try:
+        return (<object><void*>stream.context).query(stream.handle, event)
+    except BaseException:
+        return UNKNOWN_ERROR
 
 
 cdef int python_new_event(Target* stream, uint64_t* event) noexcept with gil:
-    event[0] = (<object><void*>stream.context).new_event()
+    try:
+        event[0] = (<object><void*>stream.context).new_event()
+    except BaseException:
+        return UNKNOWN_ERROR
     return 0
 
 
@@ -219,7 +231,7 @@ cdef Table python_table = Table(
 
 
 def python_driver(device):
-    """The device's methods return CUDA's results, and never raise. It is kept for good."""
+    """The device's methods return CUDA's results. It is kept for good."""
     Py_INCREF(device)
     cdef Driver driver = Driver()
     driver.table, driver.context = &python_table, <uint64_t><void*>device

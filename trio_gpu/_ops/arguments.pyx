@@ -19,7 +19,7 @@ from .._compilers.interface import Adapted, EnumOf, RecordOf, TupleOf
 
 
 cdef extern from "Python.h":
-    int Py_EnterRecursiveCall(const char* where) except -1
+    int Py_EnterRecursiveCall(const char* where) except *
     void Py_LeaveRecursiveCall()
 
 

@@ -2,8 +2,8 @@ from collections.abc import Hashable
 from typing import final
 
 from .._compilers.interface import Kernel
+from .._compilers.plan import LaunchPlan
 from .._core.commands import CommandBuffer
-from .._core.plan import LaunchPlan
 from .._runtime.queueing import OpQueue
 from .arguments import Arguments
 from .config import Config

@@ -13,7 +13,7 @@ from libc.string cimport memset
 from .._arrays.layout cimport Layout
 from .._core.blocks cimport Block, round_up
 from .._core.commands cimport Arena, CommandBuffer
-from .._core.plan cimport LaunchPlan
+from .._compilers.plan cimport LaunchPlan
 from .._runtime.claims cimport Claim, Claims
 from .arguments cimport Arguments
 from .config cimport Config

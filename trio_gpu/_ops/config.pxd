@@ -1,4 +1,4 @@
-from .._core.plan cimport LaunchPlan, Shape
+from .._compilers.plan cimport LaunchPlan, Shape
 
 
 cdef class Config:

@@ -1,7 +1,7 @@
 from typing import final
 
 from .._backends.records import LaunchConfig
-from .._core.plan import LaunchPlan
+from .._compilers.plan import LaunchPlan
 
 @final
 class Config:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from .._arrays.host import share_memory
 from .._core.blocks import ALIGNMENT, Account, padded
+from .._runtime.capture import as_stream
 from .._runtime.errors import NotReady
 from .._runtime.queueing import OpQueue
 from . import staged, transfer
@@ -50,7 +51,7 @@ async def _enqueue_with_arena(queue: OpQueue, call: Call) -> bool:
 async def _copy_and_launch(
     queue: OpQueue, account: Account, call: Call, hosts: list[HostEnd]
 ) -> None:
-    stream, plan, awaited = queue.as_stream(), call.plan, call.awaited
+    stream, plan, awaited = as_stream(queue), call.plan, call.awaited
     assert plan is not None
     nbytes, up, down = call.host_bytes, hosts, [end for end in hosts if end.is_written]
     if call.has_aliases:

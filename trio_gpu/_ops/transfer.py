@@ -13,6 +13,7 @@ from .._core.dependencies import Gate
 from .._core.submission import Submission
 from .._native.copies import HostCopy
 from .._runtime import parking
+from .._runtime.capture import as_stream
 from .._runtime.claims import Claim
 from .._runtime.errors import NotReady
 from .._runtime.queueing import Op, OpQueue
@@ -57,7 +58,7 @@ async def _enqueue(
 
 
 async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object) -> None:
-    stream = queue.as_stream()
+    stream = as_stream(queue)
     try:
         # Even a call that does not wait for the context is submitted by what follows here.
         await _enqueue(stream, copies, op, operand, True)
@@ -132,7 +133,7 @@ async def follow_copies_to(queue: OpQueue, ends: Sequence[HostEnd]) -> None:
     """The host reads a strided view of pinned memory itself, so only after queued copies to it."""
     for end in ends:
         if end.pinned is not None and not end.is_direct:
-            stream = queue.as_stream()
+            stream = as_stream(queue)
             if stream.state.shared or stream.state.uses(end.pinned):
                 stream.check()
                 return await stream.waits.reach(stream.door.record())

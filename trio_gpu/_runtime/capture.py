@@ -10,6 +10,7 @@ import trio
 from .._core.commands import CommandBuffer
 from .queueing import Op, Operand, OpQueue, Result
 from .resources import Counters
+from .stream import Stream
 
 _NEEDS_STAGING = "a copy from ordinary host memory, or a debug=True kernel on a GPU,"
 
@@ -19,6 +20,13 @@ def refuse(what: str) -> NoReturn:
         f"{what} cannot be captured: a graph holds launches, allocations, fills and copies "
         "between device or pinned memory. Do it before the capture, or after the replay."
     )
+
+
+def as_stream(queue: OpQueue) -> Stream:
+    """For a copy to or from the host, which a capture refuses."""
+    if not isinstance(queue, Stream):
+        refuse(_NEEDS_STAGING)
+    return queue
 
 
 class _Entrance:
@@ -64,9 +72,6 @@ class Capture(OpQueue):
 
     @property
     def staging(self) -> NoReturn:
-        refuse(_NEEDS_STAGING)
-
-    def as_stream(self) -> NoReturn:
         refuse(_NEEDS_STAGING)
 
     async def stage(self, nbytes: int) -> NoReturn:

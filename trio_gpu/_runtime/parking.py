@@ -35,6 +35,8 @@ _NOTHING = _Nothing()
 
 
 def _leave(task: Task, raise_cancel: object) -> Abort:
+    if task not in task.custom_sleep_data:
+        return Abort.FAILED  # it is being served, and will be woken in a moment
     del task.custom_sleep_data[task]
     return Abort.SUCCEEDED
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .._core.blocks import Block
 from .._core.commands import CommandBuffer
 from .resources import Counters, Resources
-
-if TYPE_CHECKING:
-    from .staging import Staging
-    from .stream import Stream
+from .staging import Staging
 
 Operand = TypeVar("Operand")
 Result = TypeVar("Result")
@@ -79,7 +76,7 @@ class OpQueue(ABC):
     def handle(self) -> int | None:
         """The stream as other libraries know it, if there is one."""
 
-    # A capture refuses these four.
+    # A capture refuses these three.
 
     @property
     @abstractmethod
@@ -91,9 +88,6 @@ class OpQueue(ABC):
 
     @abstractmethod
     def synchronize(self) -> Awaitable[None]: ...
-
-    @abstractmethod
-    def as_stream(self) -> Stream: ...
 
     @abstractmethod
     async def enqueue(

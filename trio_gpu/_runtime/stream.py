@@ -99,9 +99,6 @@ class Stream(OpQueue):
     def synchronize(self) -> Awaitable[None]:
         return self.waits.synchronize()
 
-    def as_stream(self) -> Stream:
-        return self
-
     def add_stream_wait(self, buffer: CommandBuffer, stream: int | None) -> None:
         if stream is not None and stream != self.state.stream.handle:
             buffer.add_stream_wait(stream)

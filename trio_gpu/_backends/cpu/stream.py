@@ -199,7 +199,8 @@ class CpuStream(BackendStream):
             case records.WAIT_EVENT:
                 return partial(pool.wait_for, handles.events[handle])
             case records.WAIT_VALUE:
-                return partial(pool.wait_for, handles.holds[handle])
+                hold = handles.holds.get(handle)  # gone, if it has been released and dropped
+                return (lambda: None) if hold is None else partial(pool.wait_for, hold)
             case records.NOTIFY:
                 return partial(self._unless_failed, os.eventfd_write, handle, 1)
         raise NotImplementedError(f"the CPU device has no record of kind {record.kind}")

@@ -20,9 +20,9 @@ from ..._arrays.exports import numba_array_type, numba_item_type
 from ..._arrays.layout import ArrayType
 from ..._backends.interface import Function
 from ..._core.parameters import Part
-from ..._core.plan import LaunchPlan
 from ..interface import Adapted, EnumOf, RecordOf, TupleOf
 from ..parameters import Convert, Parameters, half_bits, single
+from ..plan import LaunchPlan
 
 
 class _ArrayKind(NamedTuple):

@@ -19,9 +19,9 @@ from ..._backends.cuda import toolkit
 from ..._backends.cuda.driver import OUT_OF_MEMORY, Context, no_memory
 from ..._backends.cuda.functions import CudaFunction, of_kernel
 from ..._core.parameters import Axes, ExceptionReport
-from ..._core.plan import LaunchPlan
 from .. import axes, cache, ptx
 from ..interface import Load
+from ..plan import LaunchPlan
 from ..writes import written_parameters
 from .abi import Signature
 
