@@ -1,7 +1,7 @@
 """What is known of an array apart from its values.
 
 A `Layout` has its lengths and strides, and is made afresh for each array. An `ArrayType` has the
-rest, which is all that a kernel is compiled for. There is only one of each, so they compare quickly.
+rest, which is all that a kernel is compiled for. There is one of each, so they compare quickly.
 """
 
 cimport cython

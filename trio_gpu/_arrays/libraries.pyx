@@ -1,4 +1,4 @@
-"""PyTorch's and CuPy's arrays, read directly. Either protocol would cost more than a launch does."""
+"""PyTorch's and CuPy's arrays, read directly. Either protocol would cost more than a launch."""
 
 import sys
 
@@ -10,7 +10,9 @@ from .layout cimport Item, Layout, item_of, new_foreign, new_layout
 #: As DLPack and the CUDA Array Interface name them: CUDA's legacy default stream, and each thread's
 #: own, which the legacy one waits for.
 DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2
-_NOT_DENSE = "only plain dense tensors can be used: convert it with `.to_dense()` or `.dequantize()`"
+_NOT_DENSE = (
+    "only plain dense tensors can be used: convert it with `.to_dense()` or `.dequantize()`"
+)
 
 cdef Py_ssize_t MOST_CLASSES = 256
 cdef dict libraries = {}, tensor_items = {}
@@ -105,5 +107,6 @@ cdef Item tensor_item(dtype):
         raise TypeError(_NOT_DENSE)
     is_narrow = name in {narrow.name for narrow in NARROW_FLOATS.values()}
     is_known = is_narrow or isinstance(getattr(np, name, None), type)
-    item = tensor_items[dtype] = item_of(np.dtype(name) if is_known else stand_in(name, dtype.itemsize))
+    ours = np.dtype(name) if is_known else stand_in(name, dtype.itemsize)
+    item = tensor_items[dtype] = item_of(ours)
     return item

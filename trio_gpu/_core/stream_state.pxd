@@ -19,7 +19,9 @@ cdef class StreamState:
     cpdef count_backlog(self)
     cpdef Submission seal(self, Submission submission=*)
     cpdef submit(self, bint background=*, bint force=*, bint refusable=*)
-    cdef submit_buffer(self, CommandBuffer buffer, Submission submission, bint background, bint force)
+    cdef submit_buffer(
+        self, CommandBuffer buffer, Submission submission, bint background, bint force
+    )
     cdef verify(self, Py_ssize_t number)
     cdef fail_from(self, Py_ssize_t number, fault)
     cpdef list retire(self, Py_ssize_t number)

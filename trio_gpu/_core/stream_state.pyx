@@ -154,7 +154,9 @@ cdef class StreamState:
         finally:
             self.submitting.release()
 
-    cdef submit_buffer(self, CommandBuffer buffer, Submission submission, bint background, bint force):
+    cdef submit_buffer(
+        self, CommandBuffer buffer, Submission submission, bint background, bint force
+    ):
         if self.lock.locked and not force:
             return Obstacle.LOCKED
         cdef list work = []

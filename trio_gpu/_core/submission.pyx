@@ -10,8 +10,8 @@ cdef class Submission:
     """It is made, sealed, submitted and done, in that order. Other streams may wait for it from
     the start, and any thread may look at it.
 
-    Once it is sealed it has its `commands`, and its `number`: its place in its stream, from 1. It is
-    `lost` if a fault kept it from ever being submitted.
+    Once it is sealed it has its `commands`, and its `number`: its place in its stream, from 1. It
+    is `lost` if a fault kept it from ever being submitted.
     """
 
     def __init__(self, stream, events):

@@ -139,7 +139,8 @@ cdef void copy_a_piece(Copy* copy) noexcept nogil:
     while copy.copied < copy.nbytes and copy.ended_early[copy.copied // copy.piece % MOST_PIECES]:
         copy.ended_early[copy.copied // copy.piece % MOST_PIECES] = False
         copy.copied = min(copy.copied + copy.piece, copy.nbytes)
-    if copy.sent < copy.nbytes and (copy.copied // copy.chunk > chunks or copy.copied == copy.nbytes):
+    cdef bint ended_a_chunk = copy.copied // copy.chunk > chunks or copy.copied == copy.nbytes
+    if copy.sent < copy.nbytes and ended_a_chunk:
         threads.call(copy.submitter, 1)
     if not copy.listed:
         offer(copy)
@@ -175,7 +176,8 @@ def set_up(int cores):
     """Before a process's first copy. The event loop and the submitting thread each keep a core."""
     global for_memory, for_files, copiers_forks
     if not for_files or copiers_forks != threads.forks():
-        for_memory = new_copiers("trio_gpu copy", min(max(cores - 2, 2), cores, 8), min(cores - 2, 4))
+        most = min(max(cores - 2, 2), cores, 8)
+        for_memory = new_copiers("trio_gpu copy", most, min(cores - 2, 4))
         for_files = new_copiers("trio_gpu file", 32, 0)
         copiers_forks = threads.forks()
 

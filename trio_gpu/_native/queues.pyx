@@ -236,7 +236,7 @@ cdef void serve(ThreadPool* pool) noexcept nogil:
     cdef State* queue
     cdef bint progress, watching
     cdef uint64_t calls
-    cdef double quiet, last_progress = threads.now()
+    cdef double quiet, pause, last_progress = threads.now()
     while not threads.is_stopping():
         progress, watching, calls = False, False, pool.calls
         link = &thread.busy
@@ -262,7 +262,8 @@ cdef void serve(ThreadPool* pool) noexcept nogil:
             elif quiet < SPIN and pool.most_spinning:
                 threads.rest(pool, 1e-6, 0)
             else:
-                threads.rest(pool, 0, min(max(quiet * SHARE_OF_WAIT, SHORTEST_PAUSE), LONGEST_PAUSE))
+                pause = min(max(quiet * SHARE_OF_WAIT, SHORTEST_PAUSE), LONGEST_PAUSE)
+                threads.rest(pool, 0, pause)
 
 
 # The callers' side.

@@ -3,8 +3,8 @@
 Nobody holds the lock while copying, calling the driver or waiting for the GIL. So it is always
 free again within microseconds, and an event loop may take it.
 
-A thread starts when it is first needed. When it runs out of work it spins for a moment, since waking
-a sleeping thread takes longer than a small job does, and then it sleeps.
+A thread starts when it is first needed. When it runs out of work it spins for a moment, since
+waking a sleeping thread takes longer than a small job does, and then it sleeps.
 """
 
 import atexit
@@ -57,8 +57,8 @@ cdef uint64_t fork_count = 0
 
 
 cdef void lock() noexcept nogil:
-    cdef int attempt
-    for attempt in range(200):
+    cdef int _attempt
+    for _attempt in range(200):
         if pthread_mutex_trylock(&mutex) == 0:
             return
         relax()

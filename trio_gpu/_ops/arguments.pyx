@@ -158,7 +158,8 @@ cdef class Arguments:
 
     cdef add_host(self, np.ndarray array, bint is_one_record):
         """An array in Fortran's order stays so. Any other is packed in C's."""
-        cdef bint fortran = np.PyArray_IS_F_CONTIGUOUS(array) and not np.PyArray_IS_C_CONTIGUOUS(array)
+        cdef bint in_c_order = np.PyArray_IS_C_CONTIGUOUS(array)
+        cdef bint fortran = np.PyArray_IS_F_CONTIGUOUS(array) and not in_c_order
         cdef Layout layout = packed_layout(array, fortran, not np.PyArray_ISWRITEABLE(array))
         cdef HostEnd end = host_end(self.device, array, fortran, layout.item.fields)
         end.index, end.is_wanted = len(self.values), not layout.readonly

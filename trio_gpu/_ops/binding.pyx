@@ -33,7 +33,7 @@ cdef enum:
 
 @cython.final
 cdef class Form:
-    """One kernel, for arguments of some types: its signature, and the plans that have been found."""
+    """One kernel, for arguments of some types: its signature, and the plans found so far."""
 
     cdef object signature, variant, depends
     cdef dict plans
@@ -149,7 +149,8 @@ cdef class Call(Arguments):
                     )
             for index in (self.in_place or ()) if self.awaited else ():
                 layout = self.layouts[index]
-                if layout.size and (end.is_written or may_write(plan, index) and not layout.readonly):
+                is_written = may_write(plan, index) and not layout.readonly
+                if layout.size and (end.is_written or is_written):
                     check_arrays_apart(end.view.array, self.values[index], layout)
 
     @property

@@ -26,7 +26,7 @@ cdef long long number(value) except? -1:
 
 cdef int read_numbers(str name, value, long long* numbers) except -1:
     """Returns how many were given. The rest of the three are 1."""
-    cdef int count = 1, axis
+    cdef int axis
     numbers[1] = numbers[2] = 1
     try:
         if type(value) is int or not isinstance(value, (tuple, list)):
@@ -63,7 +63,8 @@ cdef class Config:
     """The compiler sees it as `parse` leaves it, and `fit` makes it the one to launch."""
 
     def as_tuple(self):
-        return LaunchConfig(tuple(self.shape.grid), tuple(self.shape.block), self.shape.shared_bytes)
+        grid, block = tuple(self.shape.grid), tuple(self.shape.block)
+        return LaunchConfig(grid, block, self.shape.shared_bytes)
 
     cdef long long block_threads(self) noexcept:
         return self.shape.block[0] * self.shape.block[1] * self.shape.block[2]
@@ -108,12 +109,16 @@ cdef class Config:
             return
         # A grid has few blocks along y and z, so many threads there need a long block.
         for axis in range(3):
-            while block[axis] * MOST_BLOCKS[axis] < self.threads[axis] and can_double(self, axis, most):
+            while (
+                block[axis] * MOST_BLOCKS[axis] < self.threads[axis]
+                and can_double(self, axis, most)
+            ):
                 block[axis] *= 2
         while True:
             shortest = -1
             for axis in range(3):
-                if can_double(self, axis, usual) and (shortest < 0 or block[axis] < block[shortest]):
+                is_shorter = shortest < 0 or block[axis] < block[shortest]
+                if is_shorter and can_double(self, axis, usual):
                     shortest = axis
             if shortest < 0:
                 return
@@ -128,7 +133,9 @@ cdef class Config:
             most = MOST_BLOCKS[axis] * length
             if not 0 <= self.threads[axis] <= most:
                 along = f" along {'xyz'[axis]}" if self.dimensions > 1 else ""
-                raise ValueError(f"threads{along} must be from 0 to {most}, not {self.threads[axis]}")
+                raise ValueError(
+                    f"threads{along} must be from 0 to {most}, not {self.threads[axis]}"
+                )
             self.shape.grid[axis] = (self.threads[axis] + length - 1) // length
         return 0
 
@@ -165,29 +172,31 @@ cdef class Config:
             missing = sorted(plan.axes.indexed - set("xyz"[: self.dimensions]))
             needed = "xyz".index(missing[-1]) + 1
             raise ValueError(
-                f"{plan.name} indexes in {needed} dimensions, and threads={given(self)} has no count "
-                f"for {' or '.join(missing)}: give one for each, such as `threads=array.shape`. If "
-                f"one thread along {' and '.join(missing)} is enough, as for a kernel that loops "
-                f"over the rest, pass `threads={tuple(self.threads)[:needed]}`"
+                f"{plan.name} indexes in {needed} dimensions, and threads={given(self)} has no "
+                f"count for {' or '.join(missing)}: give one for each, such as "
+                f"`threads=array.shape`. If one thread along {' and '.join(missing)} is enough, as "
+                "for a kernel that loops over the rest, pass "
+                f"`threads={tuple(self.threads)[:needed]}`"
             )
         for axis in range(1, self.dimensions):
             if self.threads[axis] > 1 and plan.indexed_axes and not plan.seen_axes >> axis & 1:
                 raise ValueError(
-                    f"{plan.name} does not index along {'xyz'[axis]}, so with threads={given(self)} "
-                    f"it would do the same work {self.threads[axis]} times: give counts only for "
-                    "the dimensions that it has, such as `threads=array.size` for one"
+                    f"{plan.name} does not index along {'xyz'[axis]}, so with "
+                    f"threads={given(self)} it would do the same work {self.threads[axis]} times: "
+                    "give counts only for the dimensions that it has, such as "
+                    "`threads=array.size` for one"
                 )
         return 0
 
     cdef int check_items(self, LaunchPlan plan, list layouts) except -1:
-        """Where a block takes fewer items than it has threads, a count of items would leave some."""
+        """If a block takes fewer items than it has threads, a count of items would leave some."""
         grid = tuple(self.shape.grid)
         largest = max([layout.size for layout in layouts if layout is not None], default=0)
         if math.prod(grid) * plan.items_per_block < min(math.prod(tuple(self.threads)), largest):
             raise ValueError(
                 f"each program of {plan.name} has {self.shape.block[0]} threads but takes only "
-                f"{plan.items_per_block} item(s) at once, so `threads` cannot count its items: give "
-                f"`grid`, the number of programs. These threads would be `grid={grid}`"
+                f"{plan.items_per_block} item(s) at once, so `threads` cannot count its items: "
+                f"give `grid`, the number of programs. These threads would be `grid={grid}`"
             )
         return 0
 
@@ -205,4 +214,5 @@ cdef bint can_double(Config config, int axis, long long most) noexcept:
 
 
 cdef given(Config config):
-    return config.threads[0] if config.dimensions == 1 else tuple(config.threads)[: config.dimensions]
+    counts = tuple(config.threads)[: config.dimensions]
+    return counts[0] if config.dimensions == 1 else counts

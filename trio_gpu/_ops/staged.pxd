@@ -10,7 +10,7 @@ cdef class HostEnd:
     cdef readonly object pinned
     cdef readonly bint is_direct, is_written
     cdef readonly size_t offset
-    # For an argument of a launch: which of its values this is, and whether its caller wants it back.
+    # For an argument of a launch: which of its values it is, and whether its caller wants it back.
     cdef Py_ssize_t index
     cdef bint is_wanted
     # Its part of the staging, and whether threads copy it.

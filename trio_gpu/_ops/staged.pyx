@@ -83,7 +83,8 @@ cdef class Copies:
         on to wait for its context.
         """
         self.up, self.down, self.awaited = up, down, awaited
-        self.owner, self.address, self.memory_bytes, self.account = owner, address, memory_bytes, account
+        self.owner, self.address = owner, address
+        self.memory_bytes, self.account = memory_bytes, account
         cdef HostEnd end
         # An array that goes both ways needs its staging only once, since those take turns.
         cdef list ends = up + [end for end in down if end not in up] if down and up else up or down
@@ -113,7 +114,9 @@ cdef class Copies:
         if self.owner is None:
             memory = queue.resources.memory.take_nowait(self.memory_bytes, self.account)
             if memory is None:
-                raise NotReady("there is no memory at hand for its record: use `await gpu.launch(...)`")
+                raise NotReady(
+                    "there is no memory at hand for its record: use `await gpu.launch(...)`"
+                )
         if self.staging is None and self.uses_threads:
             self.staging = queue.staging.take_nowait(self.staging_bytes)
         elif self.staging is None and self.staging_bytes:
@@ -141,7 +144,7 @@ cdef class Copies:
 
     cdef add_uploads(self, CommandBuffer buffer, bint guards_launch):
         cdef HostEnd end
-        cdef size_t staging = 0 if self.staging is None else self.staging.address + self.staging_offset
+        cdef size_t staging = self.staging.address + self.staging_offset if self.staging else 0
         self.is_queued = True
         buffer.retained.add(self.owner)
         if self.staging is not None:
@@ -160,10 +163,12 @@ cdef class Copies:
     cdef add_downloads(self, queue, CommandBuffer buffer):
         """Plain ones come first, so that they have arrived once a thread has begun on any other."""
         cdef HostEnd end
-        cdef size_t staging = 0 if self.staging is None else self.staging.address + self.staging_offset
+        cdef size_t staging = self.staging.address + self.staging_offset if self.staging else 0
         for end in self.down:
             if not end.is_threaded:
-                end.add_plain_copy(buffer, False, self.address + end.offset, staging + end.staged_at)
+                end.add_plain_copy(
+                    buffer, False, self.address + end.offset, staging + end.staged_at
+                )
         for copy in self.downloads or ():
             buffer.retained.add(copy)
             buffer.add(copy.record(False), copy.operations)
@@ -196,7 +201,7 @@ cpdef tuple close_gate(stream):
     """After a copy in a ring. Returns the gate, and a submission that is the first behind it.
 
     Such a copy goes only as fast as the device or a disk does. Work behind it could not be given to
-    the driver on demand, as an export needs. So later calls wait until the copy's caller opens this.
+    the driver on demand, as an export needs. So later calls wait until its caller opens the gate.
     """
     gate = Gate()
     stream.door.wait_for(gate)

@@ -62,7 +62,7 @@ cdef class Claims:
         return True
 
     cpdef Claim join(self, list written, list read):
-        """Take a place in line. Then wait until none is `ahead`, and whatever happens, `release`."""
+        """Take a place in line. Wait until none is `ahead`, and whatever happens, `release`."""
         cdef Claim claim = Claim.__new__(Claim), other
         cdef HostView view
         if not self.are_free(written, read):
@@ -124,7 +124,9 @@ cdef class Claims:
         """None if there are none, as below."""
         cdef Py_ssize_t place = self.first_after(start)
         cdef list found = None
-        while start < stop and place < len(self.latest) and (<Range>self.latest[place]).start < stop:
+        if start >= stop:
+            return None
+        while place < len(self.latest) and (<Range>self.latest[place]).start < stop:
             found = found or []
             found.append((<Range>self.latest[place]).claim)
             place += 1

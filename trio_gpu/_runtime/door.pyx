@@ -12,7 +12,6 @@ An op is submitted at once, unless more is known to be coming: its own wait, the
 the end of the round. Never while others may queue work by hand, which must come after them.
 """
 
-cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from .._core.commands cimport CommandBuffer
@@ -65,7 +64,8 @@ cdef class Door:
 
     cpdef check(self):
         """Raise unless it takes calls, from this thread."""
-        if self.state.status is not OPEN or <unsigned long>PyThread_get_thread_ident() != self.thread:
+        cdef unsigned long thread = PyThread_get_thread_ident()
+        if self.state.status is not OPEN or thread != self.thread:
             raise self.stream.refusal()
         self.calls += 1
 
@@ -138,7 +138,9 @@ cdef class Door:
         result = op(self.stream, state.buffer, operand)
         self.mark_busy()
         cdef CommandBuffer buffer = state.buffer
-        cdef bint others_follow = queued > 0 and self.is_crowded or in_chain and queued >= FEW_OPERATIONS
+        cdef bint others_follow = (
+            queued > 0 and self.is_crowded or in_chain and queued >= FEW_OPERATIONS
+        )
         cdef bint shared = self.is_in_other_hands()
         if (awaited or others_follow) and len(buffer.records) - buffer.taken < BATCH and not shared:
             if not awaited:
@@ -238,7 +240,7 @@ cdef class Door:
             self.stream.attend()
 
     def add_first_launch(self, CommandBuffer buffer not None, bytes record not None):
-        """If it can be, it is submitted at once and by itself, so that a refusal reaches its caller."""
+        """If it can, it goes in at once and by itself, so that a refusal reaches its caller."""
         if self.obstacle is None:
             self.submit()
         cdef bint is_next = self.obstacle is None and self.state.stream.flush()
