@@ -9,6 +9,7 @@ import random
 import numpy as np
 import pytest
 from numba import cuda
+from support.cards import H100, on_cards
 from support.common import small_job
 
 from trio_gpu import GpuMemoryError
@@ -110,9 +111,9 @@ def host_arrays():
     ]
 
 
-def exporter(choose):
-    """Its address is never used, since the kernel does nothing."""
-    interface = {"shape": (2,), "typestr": "<f8", "data": (4096, False), "version": 3}
+def exporter(choose, address):
+    """What it claims is never read, since the kernel does nothing."""
+    interface = {"shape": (2,), "typestr": "<f8", "data": (address, False), "version": 3}
     key = choose(["shape", "shape", "strides", "strides", "data", "typestr", "descr", "mask"])
     interface[key] = choose(
         [shape(choose), (choose(numbers()),), (choose(numbers()), False), "|V0"]
@@ -127,7 +128,7 @@ def argument(choose, on_device, depth=0):
         items = [argument(choose, on_device, depth + 1) for _ in range(choose([0, 1, 2, 2]))]
         return Pair(*items) if len(items) == 2 else choose([tuple, LongTuple])(items)
     if kind == "exporter":
-        return exporter(choose)
+        return exporter(choose, on_device[0]._address)
     return choose(
         {"number": numbers(), "host": host_arrays(), "device": on_device}.get(kind, others)
     )
@@ -152,8 +153,7 @@ async def any_types(gpu, monkeypatch):
     return function
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_odd_arguments(gpu, any_types, seed):
+async def try_odd_arguments(gpu, any_types, seed):
     choose, outcomes = random.Random(seed).choice, collections.Counter()
     array = await gpu.zeros((4, 2), np.float64)
     on_device = [array, array[0], array[:0], await gpu.empty((), np.int8)]
@@ -166,7 +166,20 @@ async def test_odd_arguments(gpu, any_types, seed):
         except (*MISTAKES, OwnError, IndexError):  # an empty tuple leaves the plan a value short
             outcomes["raised"] += 1
     assert min(outcomes["ran"], outcomes["raised"]) > 30
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_odd_arguments(gpu, any_types, seed):
+    await try_odd_arguments(gpu, any_types, seed)
     await small_job(gpu)
+
+
+@on_cards(H100)
+@pytest.mark.parametrize("seed", range(3))
+async def test_odd_arguments_on_a_card(gpu, any_types, seed):
+    """Only a GPU takes the CUDA Array Interface."""
+    await try_odd_arguments(gpu, any_types, seed)
+    await gpu.synchronize()
 
 
 @pytest.mark.parametrize("seed", range(3))

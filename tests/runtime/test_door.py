@@ -10,6 +10,8 @@ from support.cards import H100, on_cards
 from support.common import HANG, ONE, bump, until, until_waiting, warm_counter
 from support.kernels import copy
 
+from trio_gpu import BrokenGpuError, open_gpu_executor
+from trio_gpu._backends import records
 from trio_gpu._compilers import kernel_for
 from trio_gpu._core import limits
 from trio_gpu._ops import staged
@@ -192,3 +194,29 @@ async def test_a_cold_kernel_is_compiled_by_one_job_for_all_grids(gpu, monkeypat
         finally:
             go.set()
     assert len(compiles) == 1 and all(target.all() for target in targets)
+
+
+@pytest.mark.parametrize("shield", [False, True])
+async def test_a_fault_that_is_met_on_behalf_of_a_task_in_the_line_reaches_them_all(shield):
+    """The fault cancels the block, and with it the very task whose op is being run."""
+    raised = []
+
+    def meet_a_fault(stream, buffer, operand):
+        stream.resources.stream_pool.inject_fault()
+        buffer.add(records.fill(counter._address, b"\0", 1))
+
+    async def wait_in_line():
+        with trio.CancelScope(shield=shield), trio.fail_after(HANG):
+            try:
+                await gpu._stream.door.join_line(meet_a_fault, None, False)
+            except BaseException as error:
+                raised.append(type(error))
+                raise
+
+    with pytest.raises(BrokenGpuError):
+        async with open_gpu_executor("cpu", abandon_on_cancel=True) as gpu:
+            counter = await warm_counter(gpu)
+            async with trio.open_nursery() as nursery:
+                for _ in range(3):
+                    nursery.start_soon(wait_in_line)
+    assert len(raised) == 3 and set(raised) <= {BrokenGpuError, trio.Cancelled}

@@ -129,7 +129,7 @@ def array_on_a_map(nbytes):
 def a_tensor(nbytes):
     torch = pytest.importorskip("torch")
     owner = torch.zeros(nbytes, dtype=torch.uint8)
-    return owner, lambda: owner.resize_(4 * nbytes)
+    return owner, lambda: owner.untyped_storage().resize_(4 * nbytes)
 
 
 @pytest.mark.parametrize("nbytes", [64, 8 * WHOLE, 8 * IN_A_RING])
