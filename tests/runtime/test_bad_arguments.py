@@ -210,3 +210,10 @@ async def test_tuples_nested_without_end_are_an_error(gpu):
     with pytest.raises(RecursionError):
         await gpu.launch(idle, nested(200_000), 0, grid=1, block=1)
     await small_job(gpu)
+
+
+async def test_sizes_whose_sum_is_beyond_64_bits_do_not_pass_for_small(gpu):
+    huge = np.broadcast_to(np.uint8(0), 2**63 - 1)
+    await gpu.run(idle, huge[:2], huge[:2], grid=1, block=1)
+    with pytest.raises(MISTAKES):
+        await gpu.run(idle, huge, huge, grid=1, block=1)
