@@ -192,18 +192,20 @@ def _open_for_a_moment(stream: Stream, file: disk.File) -> Uninterrupted[None]:
 async def _upload(stream: Stream, file: disk.Source, first: int, target: DeviceArray) -> None:
     nbytes = target.nbytes
     staging = await stream.stage(min(nbytes, staged.RING))
-
-    async def read() -> None:
-        host = await _in_thread(stream, file.begin, first, nbytes), first, nbytes
-        await _move(stream, file, _host_copy(stream, True, host, target, staging), target)
-        await _in_thread(stream, file.end)
-
     if nbytes > staged.RING:
-        return await read()
+        return await _read_range(stream, file, first, target, staging)
     async with _open_for_a_moment(stream, file):
-        await read()
+        await _read_range(stream, file, first, target, staging)
     record = records.upload(target._address, staging.address, nbytes)
     await stream.enqueue(add_records, ([record], (target._block, staging)))
+
+
+async def _read_range(
+    stream: Stream, file: disk.Source, first: int, target: DeviceArray, staging: Block
+) -> None:
+    host = await _in_thread(stream, file.begin, first, target.nbytes), first, target.nbytes
+    await _move(stream, file, _host_copy(stream, True, host, target, staging), target)
+    await _in_thread(stream, file.end)
 
 
 def _host_copy(
