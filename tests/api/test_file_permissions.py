@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 import trio_gpu
+from trio_gpu._ops.disk import Draft
 
 OWNER, GROUP, GUEST, GUESTS = 5001, 6001, 5002, 6002
 #: Each person's user and group. A new file is in our group unless it is given to another.
@@ -60,15 +61,15 @@ async def write(path):
     assert path.read_bytes() == b"new"
 
 
-def after(monkeypatch, name, action):
-    real = getattr(os, name)
+def after(monkeypatch, owner, name, action):
+    real = getattr(owner, name)
 
     def interposed(*args):
         result = real(*args)
         action()
         return result
 
-    monkeypatch.setattr(os, name, interposed)
+    monkeypatch.setattr(owner, name, interposed)
 
 
 def refuse(*args):
@@ -93,6 +94,9 @@ async def test_at_no_moment_can_anybody_new_read(path, monkeypatch, earlier, kep
         allowed = kept == "both" or (kept == "group" and owner == -1)
         (real if allowed else refuse)(descriptor, owner, group)
 
+    def look():
+        moments.extend(map(readers, path.parent.glob(".*")))
+
     if isinstance(earlier, int):
         path.chmod(earlier)
     else:
@@ -100,8 +104,9 @@ async def test_at_no_moment_can_anybody_new_read(path, monkeypatch, earlier, kep
     set_acl(path.parent, "default", u=7, guest=7, g=7, guests=7, mask=7, o=7)
     before, moments = readers(path), []
     monkeypatch.setattr(os, "fchown", chown)
-    for name in "pwrite", "fchown", "fchmod", "setxattr", "removexattr":
-        after(monkeypatch, name, lambda: moments.extend(map(readers, path.parent.glob(".*"))))
+    after(monkeypatch, Draft, "begin", look)
+    for name in "fchown", "fchmod", "setxattr", "removexattr":
+        after(monkeypatch, os, name, look)
     await write(path)
     assert moments
     assert set().union(*moments, readers(path)) <= before
@@ -134,7 +139,7 @@ async def test_a_file_that_is_made_private_during_the_write_stays_so(
     if existed:
         path.touch()
         path.chmod(0o644)
-    after(monkeypatch, "pwrite", make_private)
+    after(monkeypatch, Draft, "begin", make_private)
     await write(path)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 

@@ -19,6 +19,7 @@ from support.kernels import add, add_to
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 import trio_gpu
+from trio_gpu._ops.disk import Draft, Source
 from trio_gpu.testing import hold, inject_fault
 
 LARGE = AT_ONCE + 4099
@@ -34,30 +35,59 @@ async def contents(gpu, array):
     return (await gpu.to_host(array)).tobytes()
 
 
+def open_in(folder):
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [link for link in links if link.startswith(str(folder))]
+
+
 @pytest.fixture
 def path(tmp_path):
     """After the test, nothing in its folder may still be open, and no draft may be left."""
     yield tmp_path / "file"
-    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    assert [link for link in links if link.startswith(str(tmp_path))] == []
+    assert open_in(tmp_path) == []
     assert list(tmp_path.rglob(".*")) == []
     (tmp_path / "file").unlink(missing_ok=True)
 
 
-class Stall:
-    """Stops the threads that make a system call, as a slow disk would, until its block ends."""
+def once_open(monkeypatch, kind, action):
+    """It is called with the descriptor, just before native threads move the file's bytes."""
 
-    def __init__(self, monkeypatch, name):
+    def begin(*args, real=kind.begin):
+        action(descriptor := real(*args))
+        return descriptor
+
+    monkeypatch.setattr(kind, "begin", begin)
+
+
+def divert(descriptor, name, flags):
+    os.dup2(other := os.open(name, flags), descriptor)
+    os.close(other)
+
+
+class Stall:
+    """Stops threads, as a slow disk would, until its block ends.
+
+    `where` is the name of a system call, or the kind of file that they have just opened.
+    """
+
+    def __init__(self, monkeypatch, where):
         self.entered, self.released = threading.Event(), threading.Event()
-        self.threads, real = set(), getattr(os, name)
+        self.threads = set()
+        if not isinstance(where, str):
+            once_open(monkeypatch, where, lambda descriptor: self._wait())
+            return
+        real = getattr(os, where)
 
         def stalled(*args, **options):
-            self.threads.add(threading.get_ident())
-            self.entered.set()
-            assert self.released.wait(HANG)
+            self._wait()
             return real(*args, **options)
 
-        monkeypatch.setattr(os, name, stalled)
+        monkeypatch.setattr(os, where, stalled)
+
+    def _wait(self):
+        self.threads.add(threading.get_ident())
+        self.entered.set()
+        assert self.released.wait(HANG)
 
     async def __aenter__(self):
         await until(self.entered.is_set)
@@ -238,12 +268,8 @@ async def test_a_file_larger_than_the_limit(small, path):
 
 @both_sizes
 async def test_a_file_that_shrinks(gpu, path, monkeypatch, size):
-    def shrinking(*args, real=os.preadv):
-        os.truncate(path, size - 1)
-        return real(*args)
-
     path.write_bytes(noise(size))
-    monkeypatch.setattr(os, "preadv", shrinking)
+    once_open(monkeypatch, Source, lambda descriptor: os.truncate(path, size - 1))
     with pytest.raises(OSError, match="shrank") as caught:
         await gpu.read_file(path)
     assert str(path) in str(caught.value)
@@ -257,7 +283,7 @@ async def test_a_file_that_is_replaced_is_read_as_it_was(gpu, path, monkeypatch)
         assert await contents(gpu, await gpu.read_file(path)) == b"the first"
 
     path.write_bytes(b"the first")
-    stall = Stall(monkeypatch, "preadv")
+    stall = Stall(monkeypatch, Source)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(read)
         async with stall:
@@ -266,14 +292,9 @@ async def test_a_file_that_is_replaced_is_read_as_it_was(gpu, path, monkeypatch)
 
 @pytest.mark.parametrize("later", [b"same size", b"a much longer one"])
 async def test_a_file_that_is_overwritten_during_a_read_is_refused(gpu, path, monkeypatch, later):
-    def half_then_overwrite(descriptor, views, position, real=os.preadv):
-        if position:
-            path.write_bytes(later)
-        return real(descriptor, [views[0][:5]], position)
-
     path.write_bytes(b"the first")
     os.utime(path, (0, 0))  # or both writes could fall in one tick of the clock
-    monkeypatch.setattr(os, "preadv", half_then_overwrite)
+    once_open(monkeypatch, Source, lambda descriptor: path.write_bytes(later))
     with pytest.raises(OSError, match="overwritten while it was read"):
         await gpu.read_file(path)
 
@@ -313,16 +334,22 @@ async def test_a_file_that_is_replaced_before_its_turn_is_read_whole(
     assert (gpu.statistics().device_bytes, gpu.statistics().pinned_bytes) == (0, 0)
 
 
-async def test_short_reads_and_writes_are_continued(gpu, path, monkeypatch):
-    preadv, pwrite = os.preadv, os.pwrite
-    monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:999]], at))
-    monkeypatch.setattr(os, "pwrite", lambda fd, view, at: pwrite(fd, view[:777], at))
-    await gpu.write_file(path, await gpu.to_device(noise(5000)))
-    assert await contents(gpu, await gpu.read_file(path)) == path.read_bytes() == noise(5000)
+async def test_short_reads_are_continued(gpu, path, monkeypatch):
+    """Linux gives this file a page at a time."""
+    name, expected = "/proc/kallsyms", b""
+    with contextlib.suppress(OSError), open(name, "rb") as file:
+        expected = file.read(20_000)
+    if len(expected) < 20_000:
+        pytest.skip(f"needs {name}")
+    path.write_bytes(bytes(20_000))
+    once_open(monkeypatch, Source, lambda descriptor: divert(descriptor, name, os.O_RDONLY))
+    monkeypatch.setattr(Source, "end", Source.close)  # it would see that the file is another
+    assert await contents(gpu, await gpu.read_file(path)) == expected
 
 
 @both_sizes
 async def test_a_write_that_the_system_cuts_short(gpu, path, size):
+    """The last write is only short. The error comes of trying to continue it."""
     path.write_bytes(b"earlier")
     array, limits = await gpu.zeros(size, np.uint8), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size - 1, limits[1]))
@@ -335,7 +362,7 @@ async def test_a_write_that_the_system_cuts_short(gpu, path, size):
     await small_job(gpu)
 
 
-@pytest.mark.parametrize("call", ["open", "pwrite", "fsync", "replace"])
+@pytest.mark.parametrize("call", ["open", "fsync", "replace"])
 async def test_a_full_disk(gpu, path, monkeypatch, call):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -346,6 +373,17 @@ async def test_a_full_disk(gpu, path, monkeypatch, call):
         await gpu.write_file(path, array)
     assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
     assert not os.listdir(path.parent)
+
+
+@both_sizes
+async def test_a_disk_that_fills_while_the_bytes_are_written(gpu, path, monkeypatch, size):
+    array = await gpu.zeros(size, np.uint8)
+    once_open(monkeypatch, Draft, lambda descriptor: divert(descriptor, "/dev/full", os.O_WRONLY))
+    with pytest.raises(OSError, match="No space") as caught:
+        await gpu.write_file(path, array)
+    assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
+    assert not os.listdir(path.parent)
+    await small_job(gpu)
 
 
 @pytest.mark.parametrize(
@@ -410,7 +448,7 @@ async def test_no_file_is_made_where_the_path_does_not_lead(gpu, tmp_path):
     assert os.listdir(tmp_path) == ["link"]
 
 
-@pytest.mark.parametrize(("call", "size"), [("pwrite", 5000), ("pwrite", LARGE), ("fsync", 5000)])
+@pytest.mark.parametrize(("call", "size"), [(Draft, 5000), (Draft, LARGE), ("fsync", 5000)])
 async def test_a_cancelled_write_leaves_the_earlier_file(gpu, path, monkeypatch, call, size):
     path.write_bytes(b"earlier")
     array, stall = await gpu.zeros(size, np.uint8), Stall(monkeypatch, call)
@@ -439,7 +477,7 @@ async def test_cancelling_does_not_wait_for_the_device(gpu, path, size):
 @both_sizes
 async def test_a_stalled_read_holds_up_no_fork_and_can_be_cancelled(gpu, path, monkeypatch, size):
     path.write_bytes(noise(size))
-    stall = Stall(monkeypatch, "preadv")
+    stall = Stall(monkeypatch, Source)
     async with gpu.fork() as fork, trio.open_nursery() as nursery:
         nursery.start_soon(fork.read_file, path)
         async with stall:
@@ -447,6 +485,66 @@ async def test_a_stalled_read_holds_up_no_fork_and_can_be_cancelled(gpu, path, m
             nursery.cancel_scope.cancel()
     await gpu.synchronize()
     assert (gpu.statistics().device_bytes, gpu.statistics().pinned_bytes) == (0, 0)
+
+
+@contextlib.asynccontextmanager
+async def halfway(gpu, call):
+    """In the block, a large read has filled its staging, and waits for the held device."""
+    await gpu.to_host(await call())  # the pools cannot grow under a hold
+    await gpu.synchronize()
+    async with trio.open_nursery() as nursery:
+        with hold(gpu):
+            nursery.start_soon(call)
+            await wait_all_tasks_blocked()
+            assert gpu.statistics().tasks_waiting == 1
+            yield nursery
+
+
+@pytest.mark.parametrize("cause", ["shrank", "overwritten"])
+async def test_a_file_that_changes_halfway_is_refused(gpu, path, cause):
+    path.write_bytes(noise(LARGE))
+    os.utime(path, (0, 0))
+    with pytest.RaisesGroup(pytest.RaisesExc(OSError, match=cause)):
+        async with halfway(gpu, lambda: gpu.read_file(path)):
+            path.write_bytes(bytes(LARGE - (cause == "shrank")))
+    await small_job(gpu)
+
+
+async def test_a_file_that_is_replaced_halfway_is_read_as_it_was(gpu, path):
+    path.write_bytes(noise(LARGE))
+    (other := path.with_name("other")).write_bytes(bytes(LARGE))
+    out = await gpu.empty(LARGE, np.uint8)
+    async with halfway(gpu, lambda: gpu.read_file(path, out=out)):
+        other.replace(path)
+    assert await contents(gpu, out) == noise(LARGE)
+
+
+async def test_a_read_is_cancelled_halfway_without_the_device(gpu, path):
+    async def read():
+        try:
+            return await gpu.read_file(path)
+        except trio.Cancelled:
+            ended.set()
+            raise
+
+    path.write_bytes(noise(LARGE))
+    ended = trio.Event()
+    async with halfway(gpu, read) as nursery:
+        nursery.cancel_scope.cancel()
+        with trio.CancelScope(shield=True):
+            await ended.wait()
+    await gpu.synchronize()
+    assert (gpu.statistics().device_bytes, gpu.statistics().pinned_bytes) == (0, 0)
+
+
+async def test_a_fault_halfway_through_a_read(path):
+    path.write_bytes(noise(LARGE))
+    with pytest.raises(trio_gpu.BrokenGpuError):
+        async with (
+            trio_gpu.open_gpu_executor("cpu") as gpu,
+            halfway(gpu, lambda: gpu.read_file(path)),
+        ):
+            inject_fault(gpu)
 
 
 @pytest.mark.parametrize("size", [5000, AT_ONCE + 8])
@@ -483,7 +581,7 @@ async def test_no_file_appears_after_a_fault(path, size):
 @both_sizes
 async def test_a_fault_during_a_read(path, monkeypatch, size):
     path.write_bytes(noise(size))
-    stall = Stall(monkeypatch, "preadv")
+    stall = Stall(monkeypatch, Source)
     with pytest.raises(trio_gpu.BrokenGpuError):
         async with trio_gpu.open_gpu_executor("cpu") as gpu, trio.open_nursery() as nursery:
             nursery.start_soon(gpu.read_file, path)
@@ -577,6 +675,32 @@ async def test_calls_that_wait_for_a_held_context_hold_up_no_others(path, monkey
                 await other.write_file(path.with_name("free"), await other.read_file(path))
                 assert sorted(os.listdir(path.parent)) == ["file", "free"]
     assert path.with_name("held").read_bytes() == b"data"
+
+
+@pytest.mark.parametrize("reading", [True, False])
+async def test_large_calls_behind_held_work_need_few_descriptors(path, reading):
+    """Each is open while it waits for the device, but only once it has its staging."""
+
+    def call(fork):
+        return fork.read_file(path, out=array) if reading else fork.write_file(path, array)
+
+    path.write_bytes(bytes(LARGE))
+    async with trio_gpu.open_gpu_executor("cpu") as gpu, contextlib.AsyncExitStack() as stack:
+        array = await gpu.zeros(LARGE, np.uint8)
+        forks = [await stack.enter_async_context(gpu.fork()) for _ in range(40)]
+        # The pool cannot grow under a hold, so it is given room for all of an executor's staging.
+        pinned = [await gpu.pinned_empty(AT_ONCE, np.uint8) for _ in range(8)]
+        del pinned
+        async with trio.open_nursery() as nursery:
+            with contextlib.ExitStack() as holds:
+                for fork in forks:
+                    holds.enter_context(hold(fork))
+                    nursery.start_soon(call, fork)
+                    nursery.start_soon(call, fork)
+                await until_waiting(gpu, 80)
+                await wait_all_tasks_blocked()
+                assert 0 < len(open_in(path.parent)) <= 8
+                nursery.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("begun", [False, True])

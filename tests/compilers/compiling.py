@@ -10,18 +10,16 @@ from support.ptx import HOPPER
 
 from trio_gpu import NoGpuError
 from trio_gpu._backends.cuda import toolkit
-from trio_gpu._compilers import kernel_for
 from trio_gpu._compilers.numba_cuda.abi import Signature
-from trio_gpu._ops.arguments import Splitter
-from trio_gpu._ops.form import Form
+from trio_gpu._ops.binding import Call
 
 
 def signature_for(kernel, *args):
     """NumPy arrays stand in for device arrays."""
-    device = SimpleNamespace(kernels={}, info=SimpleNamespace(kind="cuda", index=0))
-    known = kernel_for(device, kernel)
-    descriptions = Splitter(SimpleNamespace(device=device), known).split(args)
-    return Signature(kernel, Form(known, descriptions).signature)
+    device = SimpleNamespace(kernels={}, gpu=0, info=SimpleNamespace(kind="cuda", index=0))
+    known = Call(SimpleNamespace(device=device), kernel, args, True).kernel
+    [descriptions] = known.forms
+    return Signature(kernel, known.signature(descriptions))
 
 
 @contextlib.contextmanager

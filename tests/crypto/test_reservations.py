@@ -3,8 +3,8 @@
 import pytest
 
 from trio_gpu import open_gpu_executor
-from trio_gpu._core.pool import Block
 
+from .blocks import note_blocks
 from .calls import CALLS, ROW, check
 from .hashing import noise
 
@@ -27,12 +27,8 @@ async def test_a_call_succeeds_when_all_other_memory_is_taken(gpu_device, name, 
 @pytest.mark.parametrize("size", [120 * ROW, 600 * ROW])
 @pytest.mark.parametrize("name", CALLS)
 async def test_with_no_limit_it_takes_no_more_either(gpu, monkeypatch, name, size):
-    def noting(self, *args):
-        init(self, *args)
-        held.append(gpu.statistics().device_bytes)
-
-    call, plain, held, init = CALLS[name], noise(size), [], Block.__init__
-    monkeypatch.setattr(Block, "__init__", noting)
+    call, plain, held = CALLS[name], noise(size), []
+    note_blocks(monkeypatch, lambda span: held.append(gpu.statistics().device_bytes))
     async with gpu.fork(reserve=RESERVED // 2) as outer, outer.fork() as fork:
         await check(fork, call, await call.run(fork, call.given(plain)), plain)
     assert 0 < max(held) <= RESERVED // 2

@@ -10,9 +10,9 @@ from support.kernels import add
 
 from trio_gpu import crypto
 from trio_gpu._api import library
-from trio_gpu._core.pool import Block
 from trio_gpu.crypto import _blake3_flow, _digests
 
+from .blocks import note_blocks
 from .calls import CALLS, ROW, check
 from .ciphers import flip
 from .hashing import housed
@@ -42,13 +42,8 @@ class Watch:
 
 @pytest.fixture
 def watch(gpu, monkeypatch):
-    watch, init = Watch(gpu), Block.__init__
-
-    def noting(self, span, *args):
-        watch.blocks.append(span)
-        init(self, span, *args)
-
-    monkeypatch.setattr(Block, "__init__", noting)
+    watch = Watch(gpu)
+    note_blocks(monkeypatch, lambda span: watch.blocks.append(span))
     return watch
 
 

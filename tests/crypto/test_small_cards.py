@@ -4,7 +4,9 @@ import pytest
 from support.cards import RTX_3090, SMALL, T4, on_each
 
 from trio_gpu import crypto
-from trio_gpu._api import library
+from trio_gpu._api import context, library
+from trio_gpu._ops import launch, sharing
+from trio_gpu._ops.binding import bind
 from trio_gpu.crypto import _gcm_launches
 
 from .calls import CALLS, ROW, check
@@ -15,14 +17,15 @@ from .hashing import contents, misaligned, noise
 @pytest.fixture
 def launched(monkeypatch):
     """The device seems to have 48 KiB. This gives the shared memory of each launch."""
-    sizes, bind = [], library.launch.bind
+    sizes = []
 
-    def noting(queue, kernel, args, grid, block, shared_bytes, *rest):
+    def noting(queue, kernel, args, grid, block, threads, shared_bytes, awaited):
         sizes.append(shared_bytes)
-        return bind(queue, kernel, args, grid, block, shared_bytes, *rest)
+        return bind(queue, kernel, args, grid, block, threads, shared_bytes, awaited)
 
     monkeypatch.setattr(library, "max_shared_bytes", lambda gpu: 48 << 10)
-    monkeypatch.setattr(library.launch, "bind", noting)
+    for module in context, launch, sharing:
+        monkeypatch.setattr(module, "bind", noting)
     yield sizes
     assert sizes
     assert max(sizes) <= 48 << 10
@@ -58,5 +61,5 @@ async def test_the_card_gets_the_largest_tables_that_it_has_room_for(gpu, driver
     await crypto.sha256(gpu, b"short")
     await crypto.aes_ctr(gpu, bytes(16), COUNTER, bytes(100_000))
     assert not driver.refusals
-    sizes = [launch.shared_bytes for launch in driver.launches]
+    sizes = [each.shared_bytes for each in driver.launches]
     assert sizes == [32 << 10, 32 << 10 if card is SMALL else 64 << 10]
