@@ -16,6 +16,7 @@ from .._native.views cimport view_of
 
 from .._arrays.host import pinned_owner
 from .._core.dependencies import Gate
+from .._errors import GpuMemoryError
 from .._native.copies import HostCopy, stop_unless_begun
 from .._runtime.errors import NotReady
 
@@ -57,6 +58,9 @@ cdef class HostEnd:
 cdef HostEnd host_end(device, np.ndarray array, bint fortran, tuple fields):
     cdef HostEnd end = HostEnd.__new__(HostEnd)
     end.view = view_of(array, fortran, fields)
+    # A broadcast array can claim any size, and the sum of a call's sizes must not overflow.
+    if end.view.view.nbytes >> 48:
+        raise GpuMemoryError(f"no device has room for an array of {array.nbytes:,} bytes")
     if not end.view.owns_memory:
         end.pinned = pinned_owner(device, array)
         end.is_direct = end.pinned is not None and not (end.view.view.ndim or fields)
