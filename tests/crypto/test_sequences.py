@@ -11,6 +11,8 @@ import trio.testing
 
 from trio_gpu import crypto
 from trio_gpu._api import by_address
+from trio_gpu._arrays import imports
+from trio_gpu._arrays.layout import Foreign
 from trio_gpu.crypto import _blake3_flow, _sequences
 from trio_gpu.crypto._messages import read_messages
 from trio_gpu.testing import hold
@@ -96,12 +98,16 @@ async def test_each_producers_stream_is_waited_for_once(gpu, torch, monkeypatch,
     if gpu.device.kind != "cpu":
         pytest.skip("the next test has real streams")
     tensors, waits = [tensor_on(gpu, torch, bytes([n + 1]) * 9) for n in range(12)], []
-    monkeypatch.setattr(by_address.imports, "tensor_stream", lambda t: 100 + int(t[0]) % 2)
     launches = gpu.statistics().launches
+
+    def borrow(device, tensor):
+        foreign = imports.from_tensor(tensor)
+        return Foreign(foreign.owner, foreign.address, foreign.layout, 100 + int(tensor[0]) % 2)
 
     def note(stream, buffer, producer):
         waits.append((producer, gpu.statistics().launches - launches))
 
+    monkeypatch.setattr(imports, "borrow_from_library", borrow)
     monkeypatch.setattr(type(gpu._stream), "add_stream_wait", note)
     assert (await many(gpu, tensors)).tobytes() == digests([t.numpy() for t in tensors])
     assert sorted(waits) == [(100, 0), (101, 0)]
