@@ -163,8 +163,7 @@ async def try_odd_arguments(gpu, any_types, seed):
         try:
             await choose([gpu.run, gpu.run, gpu.launch])(any_types, *args, grid=1, block=1)
             outcomes["ran"] += 1
-        # An interface may be no dict or lack a key. An empty tuple leaves the plan a value short.
-        except (*MISTAKES, OwnError, LookupError, AttributeError):
+        except (*MISTAKES, OwnError, IndexError):  # an empty tuple leaves the plan a value short
             outcomes["raised"] += 1
     assert min(outcomes["ran"], outcomes["raised"]) > 30
 

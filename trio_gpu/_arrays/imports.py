@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -113,9 +113,14 @@ def borrow(device: DeviceState, value: Any, stream: int | None) -> Foreign:
         # know of `NO_ORDERING`, or say that the array must not be written.
         return _by_dlpack(device, value, None if stream == NO_ORDERING else stream, readonly=True)
     interface = getattr(value, "__cuda_array_interface__", None)
-    if interface is None or device.info.kind == "cpu":
+    if device.info.kind == "cpu" or (interface is None and hasattr(value, "__dlpack__")):
         conversion.check_no_mask(value, "this array")
         return _by_dlpack(device, value, stream, readonly=False)
+    if not (isinstance(interface, Mapping) and interface.keys() >= {"data", "shape", "typestr"}):
+        raise TypeError(
+            f"the __cuda_array_interface__ of this {type(value).__name__} must be a dict with "
+            "`data`, `shape` and `typestr`"
+        )
     if interface.get("mask") is not None:
         raise TypeError("a device has no masked arrays: fill in a value that the data never has")
     address, readonly = int(interface["data"][0] or 0), bool(interface["data"][1])
