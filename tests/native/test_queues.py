@@ -96,6 +96,16 @@ def test_a_ring_holds_up_its_own_queue_and_no_other(device):
     assert device.kinds()[-1] == LAUNCH and copy.finish() == WELL
 
 
+def test_a_flush_need_not_wait_for_an_upload_of_its_own_or_of_its_leader(device):
+    leader, follower, source = device.stream(), device.stream(2), noise(RING)
+    copy = host_copy(leader, True, host_view(source), np.zeros(RING, np.uint8), RING)
+    receipt = leader.submit(copy.record(False), False)
+    follower.submit(leader.wait_until_submitted(receipt) + launch(2), False)
+    assert not leader.flush(False) and not follower.flush(False)
+    copy.start()
+    assert follower.flush() and launched(device) == [2]
+
+
 @pytest.mark.parametrize("guards_launch", [False, True])
 def test_a_stopped_upload_leaves_out_just_the_launch_that_it_guards(device, guards_launch):
     stream = device.stream()

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import time
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.common import HANG, until
 from support.kernels import add
 
 from trio_gpu import BrokenGpuError, open_gpu_executor
+from trio_gpu._backends.interface import DeviceFault
 from trio_gpu._ops import staged
 from trio_gpu.testing import hold, inject_fault
 
@@ -181,6 +183,75 @@ async def test_a_run_in_a_ring_that_outlives_its_executor_raises_and_writes_noth
                     scope.cancel()
         held.close()
     assert np.array_equal(host, np.arange(IN_A_RING))
+
+
+def report_an_exception():
+    """As a `debug=True` kernel does on a GPU, where the stream goes on to its later work."""
+    raise DeviceFault("a kernel raised")
+
+
+@pytest.mark.parametrize("first", ["the fault", "a timeout"])
+async def test_a_download_that_has_begun_does_not_return_after_a_failed_kernel(first):
+    out, returned, scope = np.ones(WHOLE, np.int64), [], trio.CancelScope()
+
+    async def download():
+        with scope:
+            returned.append(await gpu.to_host(array, out=out))
+
+    with pytest.raises(BrokenGpuError):
+        async with open_gpu_executor("cpu") as gpu, trio.open_nursery() as nursery:
+            array = await gpu.zeros(out.size, np.int64)
+            await gpu.to_host(array)
+            with hold(gpu):
+                gpu._stream.state.buffer.checks.append(report_an_exception)
+                gpu.record()
+                nursery.start_soon(download)
+                await until(lambda: gpu._stream.waits.numbers)
+            # The loop is busy elsewhere, so the threads get there before it learns of the failure.
+            deadline = time.monotonic() + HANG
+            while out.any() and time.monotonic() < deadline:
+                time.sleep(1e-3)
+            if first == "a timeout":
+                scope.cancel()
+    assert not returned
+
+
+def test_arrays_that_do_not_fit_their_staging_are_left_to_threads():
+    array = np.zeros(128 << 10, np.uint8)
+    ends = [staged.host_end_of(None, array) for _ in range(1025)]
+    copies = staged.Copies(ends, [], False, None, 0)
+    assert copies.staging_bytes < len(ends) * array.nbytes and copies.uses_threads
+
+
+@on_cards(H100)
+@sizes
+async def test_uploads_on_a_lent_stream_may_be_cancelled_at_any_step(gpu, size):
+    source, array = np.arange(size), await gpu.zeros(size, np.int64)
+    assert gpu.stream
+
+    async for raised in cancelled_at_each_step(partial(gpu.to_device, source, out=array)):
+        expected = source.copy()
+        source[:] = -1
+        found = await gpu.to_host(array)
+        assert found.min() >= 0 and (raised or np.array_equal(found, expected))
+        source[:] = expected + 1
+
+
+@on_cards(H100)
+async def test_a_stream_may_be_handed_out_in_the_middle_of_a_ring(gpu, driver):
+    host = np.arange(IN_A_RING)
+    await gpu.run(add, host, 1, **SHAPE)
+    driver.clear()
+    async with trio.open_nursery() as nursery:
+        with driver.stall(gpu._stream.handle):
+            nursery.start_soon(partial(gpu.run, add, host, 1, **SHAPE))
+            await until(lambda: driver.calls("cuMemcpyHtoDAsync"))
+            assert gpu.stream
+    work = driver.calls("cuMemcpyHtoDAsync", "launch", "cuMemcpyDtoHAsync")
+    assert len({each.stream for each in work}) == 1
+    await gpu.run(add, host, 1, **SHAPE)
+    assert driver.launches[-1].stream == gpu._stream.handle != work[0].stream
+    assert np.array_equal(host, np.arange(IN_A_RING))  # the stand-in runs no kernel
 
 
 @on_cards(H100)

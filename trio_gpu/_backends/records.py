@@ -30,6 +30,7 @@ NOTIFY = 11  # eventfd to add 1 to; after a fault, that never happens
 HOST_UPLOAD = 12  # a `HostCopy`'s state, whether it guards the next launch, bytes
 HOST_DOWNLOAD = 13  # likewise
 WAIT_QUEUE = 14  # another queue's state, the receipt that it must have submitted
+MOVE = 15  # the stream that takes the records from here on
 
 _PREFIX = struct.Struct("<II")
 _COMMAND = struct.Struct("<II4Q")

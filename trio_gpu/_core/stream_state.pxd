@@ -22,7 +22,7 @@ cdef class StreamState:
     cdef submit_buffer(
         self, CommandBuffer buffer, Submission submission, bint background, bint force
     )
-    cdef verify(self, Py_ssize_t number)
+    cpdef verify(self, list pending)
     cdef fail_from(self, Py_ssize_t number, fault)
     cpdef list retire(self, Py_ssize_t number)
     cdef become(self, status)

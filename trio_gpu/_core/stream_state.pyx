@@ -248,17 +248,22 @@ cdef class StreamState:
         """For other threads, which may look but not `retire`."""
         if submission.done or submission.commands is None or not submission.reached():
             return submission.done
-        self.verify(submission.number)
+        self.verify([(self, submission.number)])
         return True
 
-    cdef verify(self, Py_ssize_t number):
-        """Raise if the work up to there, which has ended, or any that it came after, failed."""
-        cdef list pending = [(self, number)]
+    def work_before_buffer(self):
+        """For `verify`, once the device has done any record of the buffer that is open now."""
+        return [(self, self.sealed), *self.buffer.leaders]
+
+    cpdef verify(self, list pending):
+        """Given states, each with a number up to which its work has ended: raise if that work, or
+        any that it came after, failed. It empties the list.
+        """
         cdef dict seen = {}
         cdef StreamState state
         cdef Submission submission
         cdef CommandBuffer commands
-        cdef Py_ssize_t first
+        cdef Py_ssize_t first, number
         while pending:
             state, number = pending.pop()
             if state.failure is not None and number >= state.failure[0]:
@@ -290,7 +295,7 @@ cdef class StreamState:
             commands = submission.commands
             if commands.checks or commands.leaders:
                 try:
-                    self.verify(submission.number)
+                    self.verify([(self, submission.number)])
                 except DeviceFault as fault:
                     self.fail_from(submission.number, fault)
                     raise

@@ -22,10 +22,11 @@ class Queue:
         caller's thread does, a record that the driver will not take is a `Refusal`.
         """
     def post(self, work: bytes) -> int: ...
-    def flush(self) -> bool:
+    def flush(self, past_uploads: bool = True) -> bool:
         """Wait until the driver has all that was submitted, and say whether it has. Never raises.
 
-        It does not wait for a copy in a ring, which goes only as fast as the device does.
+        It does not wait for a copy in a ring, which goes only as fast as the device does. Unless it is
+        to get `past_uploads`, it does not wait for threads to copy any other upload either.
         """
     def wait_until_submitted(self, receipt: int) -> bytes:
         """A record that holds up another queue until the driver has that work, or b"" if it has."""
@@ -33,5 +34,5 @@ class Queue:
         """Whether the work before an event is done. Event 0 stands for the end of the stream."""
     def idle(self) -> bool:
         """Whether nothing is running or will run, be it done or lost in a fault. Never raises."""
-    def _move_to(self, handle: int) -> None: ...
-    def _forget_error(self) -> None: ...
+    def _move(self, old: int, handle: int) -> None: ...
+    def _renew(self, handle: int) -> None: ...

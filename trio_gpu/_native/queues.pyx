@@ -28,6 +28,7 @@ cdef extern from "<string.h>" nogil:
 #: Seconds for which the thread spins after its last work. Then it looks at the chunks that are on
 #: their way after a share of the time that they have taken so far, between these bounds.
 cdef double SPIN = 300e-6, SHARE_OF_WAIT = 1.0 / 20, SHORTEST_PAUSE = 20e-6, LONGEST_PAUSE = 5e-3
+cdef int LONGEST_CHAIN = 1024
 
 
 cdef struct Post:
@@ -64,8 +65,9 @@ cdef struct State:
     uint64_t posted, done
     # The first error that the thread met. There was no caller to tell, so it stays.
     uint64_t error
-    # The copy in a ring that it has got to, if any. That goes on only as fast as the device does.
-    Copy* ring
+    # What it has got to and cannot yet pass, if anything: a copy, or a wait for another queue.
+    Copy* copy
+    State* leader
     # Whether an upload was stopped, so that the launch which was to read it must be left out.
     bint skips_launch
 
@@ -153,7 +155,7 @@ cdef bint send_copy(State* queue, Copy* copy) noexcept nogil:
     """Give the link all of the copy that it can have. Says whether that was the last of it."""
     cdef bint is_ring = copy.staging_bytes < copy.nbytes
     cdef uint64_t nbytes
-    queue.ring = copy if is_ring else NULL
+    queue.copy = copy
     while copy.sent < copy.nbytes and not (copy.stopped or queue.error):
         nbytes = min(copy.chunk, copy.nbytes - copy.sent)
         if copy.sent + nbytes > copy.copied + (0 if copy.is_upload else copy.staging_bytes):
@@ -167,7 +169,7 @@ cdef bint send_copy(State* queue, Copy* copy) noexcept nogil:
     if queue.error:
         copy.device_error = queue.error
         copies.stop(copy)
-    queue.ring = NULL
+    queue.copy = NULL
     return True
 
 
@@ -184,9 +186,12 @@ cdef bint submit_post(State* queue) noexcept nogil:
         if is_plain(record):
             post.submitted += submit_plain(queue, <char*>record, post.size - post.submitted)
             continue
-        if record.kind == records.WAIT_QUEUE:
+        if record.kind == records.MOVE:
+            queue.target.handle = record.first
+        elif record.kind == records.WAIT_QUEUE:
             leader = <State*>record.first
-            if leader.done < record.second:
+            queue.leader = leader if leader.done < record.second else NULL
+            if queue.leader:
                 return post.submitted > before
             fail(queue, leader.error)
         else:
@@ -267,6 +272,19 @@ cdef void serve(ThreadPool* pool) noexcept nogil:
 
 
 # The callers' side.
+
+
+cdef bint is_held_up(State* queue, bint only_by_ring) noexcept nogil:
+    """Whether it waits for a host copy: its own, or that of a queue which it follows.
+
+    No queue follows another past a ring, since work behind one is not submitted.
+    """
+    cdef int steps = 0
+    # A queue keeps its leader until the thread looks again, so they may seem to form a circle.
+    while queue.leader and steps < LONGEST_CHAIN and not only_by_ring:
+        queue, steps = queue.leader, steps + 1
+    cdef Copy* copy = queue.copy
+    return copy and not copy.done and (copy.staging_bytes < copy.nbytes or not only_by_ring)
 
 
 @cython.final
@@ -357,7 +375,7 @@ cdef class Queue:
         unlock()
         return receipt
 
-    def flush(self):
+    def flush(self, bint past_uploads=True):
         cdef State* queue = self.state
         cdef uint64_t posted = atomic_get(&queue.posted)
         cdef double since
@@ -365,7 +383,7 @@ cdef class Queue:
             with nogil:
                 since = threads.now()
                 lock()
-                while queue.done < posted and not (queue.ring and not queue.ring.done):
+                while queue.done < posted and not is_held_up(queue, past_uploads):
                     unlock()
                     threads.pause_briefly(threads.now() - since)
                     lock()
@@ -399,15 +417,15 @@ cdef class Queue:
     def idle(self):
         return self.ask(0, atomic_get(&self.state.posted)) != NOT_READY
 
-    def _move_to(self, uint64_t handle):
-        """Later records go to that stream. It must have been flushed."""
-        lock()
-        self.state.target.handle = handle
-        unlock()
+    def _move(self, uint64_t old, uint64_t handle):
+        """Later records go to that stream, and start after all the earlier ones."""
+        move = records.as_bytes(records.command(records.MOVE, handle, 0, 0))
+        self.post(move + records.as_bytes(records.command(records.WAIT_STREAM, old, 0, 0)))
 
-    def _forget_error(self):
+    def _renew(self, uint64_t handle):
         """For the next context that gets it. It is idle."""
         lock()
+        self.state.target.handle = handle
         atomic_set(&self.state.error, 0)
         self.state.skips_launch = False
         unlock()

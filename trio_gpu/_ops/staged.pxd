@@ -29,7 +29,7 @@ cdef class Copies:
     cdef readonly size_t address, memory_bytes, staging_bytes
     cdef readonly Block staging
     cdef size_t staging_offset
-    cdef readonly list uploads, downloads
+    cdef readonly list uploads, downloads, earlier_work
     cdef readonly bint awaited, uses_threads, is_queued
     cdef bint has_ring
 

@@ -5,6 +5,7 @@ from .._core.blocks import Account, Block
 from .._core.commands import CommandBuffer
 from .._core.dependencies import Gate
 from .._core.device_state import DeviceState
+from .._core.stream_state import StreamState
 from .._core.submission import Submission
 from .._native.copies import HostCopy
 from .._native.views import HostView
@@ -62,9 +63,12 @@ class Copies:
     def staging(self) -> Block | None: ...
     @property
     def uploads(self) -> list[HostCopy]:
-        """This and `downloads` are set once it `is_queued`, and only if it `uses_threads`."""
+        """This and `downloads` are None until it has its memory, or unless it `uses_threads`."""
     @property
     def downloads(self) -> list[HostCopy]: ...
+    @property
+    def earlier_work(self) -> list[tuple[StreamState, int]]:
+        """What its `downloads` come after."""
     @property
     def awaited(self) -> bool: ...
     @property
@@ -77,4 +81,5 @@ class Copies:
     def write_back(self) -> None: ...
 
 def close_gate(stream: Stream) -> tuple[Gate, Submission]: ...
+def start_uploads(queue: OpQueue, buffer: CommandBuffer, copies: Copies) -> None: ...
 def add_copies(queue: OpQueue, buffer: CommandBuffer, copies: Copies) -> None: ...

@@ -75,7 +75,7 @@ def host_end_of(device, np.ndarray array not None, bint is_callers_target=False)
 
 @cython.final
 cdef class Copies:
-    """The `uploads` and `downloads` are those that threads make, once they have been queued."""
+    """The `uploads` and `downloads` are those that threads make, once it has its memory."""
 
     def __init__(
         self, list up not None, list down not None, bint awaited, owner, size_t address,
@@ -101,10 +101,11 @@ cdef class Copies:
         for end in ends:
             end.staged_at = self.staging_bytes
             end.staging_bytes = 0 if end.is_direct else min(<size_t>end.view.view.nbytes, most)
-            end.is_threaded = end.staging_bytes > small // 8 and not is_small
+            is_ring = 0 < end.staging_bytes < <size_t>end.view.view.nbytes
+            end.is_threaded = is_ring or (end.staging_bytes > small // 8 and not is_small)
             self.staging_bytes += round_up(end.staging_bytes)
             self.uses_threads |= end.is_threaded
-            self.has_ring |= end.is_threaded and end.staging_bytes < <size_t>end.view.view.nbytes
+            self.has_ring |= is_ring
 
     def use_memory(self, Block block not None):
         self.owner, self.address = block, block.address
@@ -130,7 +131,7 @@ cdef class Copies:
             self.staging, self.staging_offset = arena.block, arena.take(self.staging_bytes)
         if memory is not None:
             self.owner, self.address = memory, memory.address
-        if self.uses_threads:
+        if self.uses_threads and self.uploads is None:
             uploads = self.threaded_copies(queue, self.up, True)
             self.uploads, self.downloads = uploads, self.threaded_copies(queue, self.down, False)
 
@@ -176,6 +177,8 @@ cdef class Copies:
         for copy in self.downloads or ():
             buffer.retained.add(copy)
             buffer.add(copy.record(False), copy.operations)
+        if self.downloads:
+            self.earlier_work = queue.state.work_before_buffer()
         if self.has_ring:
             self.gate, self.end = close_gate(queue)
 
@@ -185,6 +188,10 @@ cdef class Copies:
         An upload that has staging for all of it takes only a moment more. So does such a download
         once it has begun, and finishing it leaves no array half written.
         """
+        if not self.is_queued:
+            for copy in self.downloads + self.uploads:
+                copy.stop()
+            return False
         cdef bint goes_on = not self.awaited
         if self.downloads:
             goes_on = not stop_unless_begun(self.downloads)
@@ -210,6 +217,13 @@ cpdef tuple close_gate(stream):
     gate = Gate()
     stream.door.wait_for(gate)
     return gate, stream.door.record()
+
+
+def start_uploads(queue, buffer, Copies copies not None):
+    """An op that adds no record. It only has the threads begin to fill the staging."""
+    copies.prepare(queue, buffer)
+    for copy in copies.uploads:
+        copy.start()
 
 
 def add_copies(queue, CommandBuffer buffer not None, Copies copies not None):

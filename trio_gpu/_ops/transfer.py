@@ -19,7 +19,7 @@ from .._runtime.errors import NotReady
 from .._runtime.queueing import Op, OpQueue
 from .._runtime.scopes import wait_at_exit
 from .._runtime.stream import Stream
-from .staged import Copies, HostEnd, add_copies
+from .staged import Copies, HostEnd, add_copies, start_uploads
 
 
 async def carry_out(
@@ -60,6 +60,12 @@ async def _enqueue(
 async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object) -> None:
     stream = as_stream(queue)
     try:
+        if stream.loans.is_in_other_hands():
+            # Every call on it waits until the driver has its work, and would so wait for this copy.
+            await _enqueue(stream, copies, start_uploads, copies, True)
+            await stream.resources.workers.wait_for_copies(
+                [each for each in copies.uploads if not each.is_ring]
+            )
         # Even a call that does not wait for the context is submitted by what follows here.
         await _enqueue(stream, copies, op, operand, True)
         threaded = copies.uploads + copies.downloads
@@ -72,11 +78,15 @@ async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], opera
             stream.door.submit()
         await stream.resources.workers.wait_for_copies(threaded)
     except BaseException as error:
-        if not copies.is_queued:
+        if copies.uploads is None:
             raise
         goes_on = copies.cancel() and isinstance(error, trio.Cancelled)
-        if not (await settle(stream, copies.uploads + copies.downloads) and goes_on):
+        is_whole = await settle(stream, copies.uploads + copies.downloads)
+        if not (goes_on and is_whole) or stream.was_abandoned:
             raise
+        # No sync has told whether a kernel before the download reported an exception.
+        with stream.resources.health.noticing_faults():
+            stream.state.verify(copies.earlier_work or [])
     else:
         check(stream, threaded)
     finally:

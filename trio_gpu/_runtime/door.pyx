@@ -243,7 +243,7 @@ cdef class Door:
         """If it can, it goes in at once and by itself, so that a refusal reaches its caller."""
         if self.obstacle is None:
             self.submit()
-        cdef bint is_next = self.obstacle is None and self.state.stream.flush()
+        cdef bint is_next = self.obstacle is None and self.state.stream.flush(False)
         cdef Py_ssize_t callbacks = len(buffer.callbacks)
         buffer.add(record)
         try:

@@ -141,14 +141,14 @@ class CpuStream(BackendStream):
         self._lock = threading.Lock()
         self._work: deque[Callable[[], object]] = deque()
         self._served = False
-        number = self._handles.new()
-        self._handles.streams[number] = self
-        super().__init__(self._handles.submitter, number, 0)
+        self._number = self._handles.new()
+        self._handles.streams[self._number] = self
+        super().__init__(self._handles.submitter, self._number, 0)
 
     def move_to(self, pool: CpuStreamPool) -> None:
         """Its queue lasts as long as the process, so another executor gets it when it is idle."""
         self._pool = pool
-        self._forget_error()
+        self._renew(self._number)
 
     def submit(self, work: bytes, background: bool) -> int:
         self._pool.check()

@@ -56,9 +56,11 @@ class CudaStream(BackendStream):
             with self._context.attached():
                 self._numba_stream = cuda.external_stream(self._blocking)
         if self.handle != self._blocking:
+            # A launch by hand follows what the driver has now. A copy in a ring may still be on its
+            # way there, and then the move comes after that.
             self.precede(self._blocking)
+            self._move(self.handle, self._blocking)
             self.handle = self._blocking
-            self._move_to(self.handle)
 
     def numba_stream(self) -> Any:
         return self._numba_stream
@@ -66,8 +68,7 @@ class CudaStream(BackendStream):
     def reset(self) -> None:
         """For the next context that gets it. It is idle."""
         self.handle = self._non_blocking
-        self._move_to(self.handle)
-        self._forget_error()
+        self._renew(self.handle)
 
 
 class CudaStreamPool(StreamPool):
