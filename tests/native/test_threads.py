@@ -4,6 +4,6 @@ import pytest
 from support.common import run_program
 
 
-@pytest.mark.parametrize("case", ["sleep", "one_core", "stop", "exit", "fork"])
+@pytest.mark.parametrize("case", ["sleep", "one_core", "stop", "stop_at_work", "exit", "fork"])
 def test_the_threads(case):
     run_program("native_threads.py", case)

@@ -88,6 +88,15 @@ def stop(device):
         until(lambda: not native_threads())
 
 
+def stop_at_work(device):
+    stream, copy = copy_in_hand(device)
+    threads.stop()
+    before = len(device.log)
+    until(lambda: len(device.log) > before)
+    copy.stop()
+    until(lambda: copy.done and stream.idle())
+
+
 def exit(device):
     sys.kept = copy_in_hand(device)
 

@@ -198,6 +198,15 @@ async def test_a_download_that_has_begun_does_not_return_after_a_failed_kernel(f
         with scope:
             returned.append(await gpu.to_host(array, out=out))
 
+    async def download_before_long_work():
+        """Its sync also covers later work, so that the background task learns nothing."""
+        record, release = gpu._stream.resources.stream_pool.new_hold()
+        gpu._stream.state.buffer.ending().add(record)
+        try:
+            await download()
+        finally:
+            release()
+
     with pytest.raises(BrokenGpuError):
         async with open_gpu_executor("cpu") as gpu, trio.open_nursery() as nursery:
             array = await gpu.zeros(out.size, np.int64)
@@ -205,7 +214,7 @@ async def test_a_download_that_has_begun_does_not_return_after_a_failed_kernel(f
             with hold(gpu):
                 gpu._stream.state.buffer.checks.append(report_an_exception)
                 gpu.record()
-                nursery.start_soon(download)
+                nursery.start_soon(download if first == "the fault" else download_before_long_work)
                 await until(lambda: gpu._stream.waits.numbers)
             # The loop is busy elsewhere, so the threads get there before it learns of the failure.
             deadline = time.monotonic() + HANG

@@ -151,7 +151,7 @@ cdef void copy_a_piece(Copy* copy) noexcept nogil:
 cdef void serve(ThreadPool* pool) noexcept nogil:
     cdef Copiers* copiers = <Copiers*>pool
     cdef Copy* copy
-    while not threads.is_stopping():
+    while threads.goes_on(copiers.first != NULL):
         copy = copiers.first
         if not copy:
             threads.rest(pool, SPIN, INFINITY)

@@ -242,7 +242,7 @@ cdef void serve(ThreadPool* pool) noexcept nogil:
     cdef bint progress, watching
     cdef uint64_t calls
     cdef double quiet, pause, last_progress = threads.now()
-    while not threads.is_stopping():
+    while threads.goes_on(thread.busy != NULL):
         progress, watching, calls = False, False, pool.calls
         link = &thread.busy
         while link[0]:

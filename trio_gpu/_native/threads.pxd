@@ -32,7 +32,7 @@ cdef void lock() noexcept nogil
 cdef void unlock() noexcept nogil
 cdef double now() noexcept nogil
 cdef void pause_briefly(double waited) noexcept nogil
-cdef bint is_stopping() noexcept nogil
+cdef bint goes_on(bint has_work) noexcept nogil
 cdef void register(ThreadPool* pool) noexcept nogil
 cdef void call(ThreadPool* pool, int wanted) noexcept nogil
 cdef void rest(ThreadPool* pool, double spin, double timeout) noexcept nogil

@@ -14,6 +14,9 @@ from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
 
+cdef extern from "Python.h":
+    int Py_AtExit(void (*)() noexcept)
+
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
         pass
@@ -52,7 +55,8 @@ cdef extern from * nogil:
 
 cdef pthread_mutex_t mutex
 cdef ThreadPool* pools = NULL
-cdef bint stopping = False
+#: Whether threads end once they have no work, and whether they end even if they have.
+cdef bint stopping = False, exiting = False
 cdef uint64_t fork_count = 0
 
 
@@ -84,8 +88,8 @@ cdef void pause_briefly(double waited) noexcept nogil:
         nanosleep(&time, NULL)
 
 
-cdef bint is_stopping() noexcept nogil:
-    return stopping
+cdef bint goes_on(bint has_work) noexcept nogil:
+    return not exiting and (has_work or not stopping)
 
 
 cdef uint64_t forks() noexcept nogil:
@@ -143,7 +147,7 @@ cdef void call(ThreadPool* pool, int wanted) noexcept nogil:
     for turn in range(min(wanted - pool.looking, 2)):
         if turn < pool.sleeping:
             pthread_cond_signal(&pool.called)
-        elif pool.threads < pool.most and not stopping:
+        elif pool.threads < pool.most and not exiting:
             start(pool)
 
 
@@ -160,7 +164,7 @@ cdef void rest(ThreadPool* pool, double spin, double timeout) noexcept nogil:
             relax()
         lock()
         pool.looking -= 1
-    if pool.calls != calls or stopping or timeout <= 0:
+    if pool.calls != calls or exiting or timeout <= 0:
         return
     pool.sleeping += 1
     if timeout == INFINITY:
@@ -195,24 +199,37 @@ cdef int count_threads() noexcept nogil:
     return count
 
 
+cdef void wait_for_threads() noexcept nogil:
+    """With the lock held. One that is stuck in the driver or on a disk is given a second."""
+    cdef double since = now()
+    while count_threads() and now() < since + 1:
+        unlock()
+        pause_briefly(now() - since)
+        lock()
+
+
 @atexit.register
 def stop():
-    """End every thread, so that none uses Python or the driver while those are shut down.
+    """Let the threads finish their work and end, so that none uses Python while that is shut down.
 
-    One that is stuck in the driver or on a disk is left behind after a second. Threads start again
-    if they are needed.
+    They start again if they are needed, as by a later handler that waits for a Trio run.
     """
     global stopping
-    cdef double since = now()
     with nogil:
         lock()
         stopping = True
-        while count_threads() and now() < since + 1:
-            unlock()
-            pause_briefly(now() - since)
-            lock()
-        stopping = count_threads() > 0
+        wait_for_threads()
+        stopping = False
         unlock()
+
+
+cdef void at_exit() noexcept nogil:
+    """Python has been shut down, and the driver is about to be."""
+    global exiting
+    lock()
+    exiting = True
+    wait_for_threads()
+    unlock()
 
 
 cdef void before_fork() noexcept nogil:
@@ -236,3 +253,4 @@ cdef void in_child() noexcept nogil:
 
 pthread_mutex_init(&mutex, NULL)
 pthread_atfork(before_fork, in_parent, in_child)
+Py_AtExit(at_exit)

@@ -7,7 +7,6 @@ from one wait to another, and a parked task holds three objects fewer. That matt
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from types import MethodType, NoneType
 from typing import Any, NoReturn
@@ -53,11 +52,6 @@ def wake_all(group: Group) -> None:
     for task in group:
         reschedule(task, _NOTHING)
     group.clear()
-
-
-def wake_first(group: OrderedDict[Task, None], count: int) -> None:
-    for _ in range(min(count, len(group))):
-        reschedule(group.popitem(last=False)[0], _NOTHING)
 
 
 def fail_all(group: Group, make_error: Callable[[], BaseException]) -> None:
