@@ -142,7 +142,7 @@ def borrow(device: DeviceState, value: Any, stream: int | None) -> Foreign:
     return _Unpooled(value, address, layout, producer, device)
 
 
-def _interface_dtype(value: Any, interface: dict[str, Any]) -> np.dtype[Any]:
+def _interface_dtype(value: Any, interface: Mapping[str, Any]) -> np.dtype[Any]:
     if interface.get("version", 0) > _WITH_STREAMS:
         raise TypeError(
             f"this array has version {interface['version']} of the CUDA Array Interface, and "

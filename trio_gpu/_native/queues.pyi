@@ -25,8 +25,8 @@ class Queue:
     def flush(self, past_uploads: bool = True) -> bool:
         """Wait until the driver has all that was submitted, and say whether it has. Never raises.
 
-        It does not wait for a copy in a ring, which goes only as fast as the device does. Unless it is
-        to get `past_uploads`, it does not wait for threads to copy any other upload either.
+        It does not wait for a copy in a ring, which goes only as fast as the device does. Unless
+        it is to get `past_uploads`, it does not wait for threads to copy any other upload either.
         """
     def wait_until_submitted(self, receipt: int) -> bytes:
         """A record that holds up another queue until the driver has that work, or b"" if it has."""
