@@ -16,7 +16,7 @@ BUILD_CORE := $(BIN)/python setup.py --quiet build_ext --inplace
 
 # The tests that keep the core's threads busy.
 THREADED := tests/native tests/runtime/test_host_copies.py tests/backends/test_submitter.py \
-  tests/backends/test_cards.py tests/api/test_host_arrays.py tests/api/test_files.py \
+  tests/backends/test_cards.py tests/api/test_host_arrays.py tests/ops/test_files.py \
   tests/api/test_cancellation.py
 
 # Makes an environment. Debian and Ubuntu ship Python without ensurepip; the system's pip can fill it.
