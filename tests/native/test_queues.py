@@ -96,6 +96,17 @@ def test_a_ring_holds_up_its_own_queue_and_no_other(device):
     assert device.kinds()[-1] == LAUNCH and copy.finish() == WELL
 
 
+def test_a_copy_that_is_dropped_before_its_turn_is_left_out(device):
+    stream, source = device.stream(), noise(RING)
+    first, _ = stalled_ring(device, stream)
+    dropped = host_copy(stream, False, host_view(source), np.zeros(RING, np.uint8), RING)
+    stream.submit(dropped.record(False), False)
+    del dropped
+    device.resume()
+    until(stream.idle)
+    assert first.done and DOWNLOAD not in device.kinds()
+
+
 def test_a_flush_need_not_wait_for_an_upload_of_its_own_or_of_its_leader(device):
     leader, follower, source = device.stream(), device.stream(2), noise(RING)
     copy = host_copy(leader, True, host_view(source), np.zeros(RING, np.uint8), RING)

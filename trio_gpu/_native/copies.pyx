@@ -184,7 +184,7 @@ def set_up(int cores):
 
 @cython.final
 cdef class HostCopy:
-    """One copy. Its stream's buffer must keep it for as long as that has its `record`."""
+    """One copy. It must be kept until its `record` is submitted, and stops if it is dropped."""
 
     def __init__(
         self, bint is_upload, host, uint64_t device, staging, uint64_t offset,

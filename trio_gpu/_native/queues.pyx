@@ -201,6 +201,7 @@ cdef bint submit_post(State* queue) noexcept nogil:
                 return post.submitted > before or copy.sent > sent
             if record.second and copy.sent < copy.nbytes:
                 queue.skips_launch = True
+            copies.release(copy)
         post.submitted += record.size
     queue.first_post = post.next
     explicit_bzero(post + 1, post.size)  # a kernel's parameters can be keys
@@ -361,7 +362,15 @@ cdef class Queue:
             self.explain(OUT_OF_MEMORY, is_refusal=True)
         post[0] = Post(NULL, size, 0)
         memcpy(post + 1, <char*>work, size)
+        cdef char* start = work
+        cdef size_t used = 0
+        cdef Command* record
         lock()
+        while used < size:
+            record = <Command*>(start + used)
+            used += record.size
+            if record.kind == records.HOST_UPLOAD or record.kind == records.HOST_DOWNLOAD:
+                (<Copy*>record.first).references += 1  # its `HostCopy` may be dropped first
         if queue.first_post:
             queue.last_post.next = post
         else:
