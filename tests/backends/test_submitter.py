@@ -83,6 +83,7 @@ class Driver:
         self._export("cuCtxPopCurrent_v2", "Q", self._pop)
         self._export("cuThreadExchangeStreamCaptureMode", "Q", self._exchange)
         self._export("cuStreamIsCapturing", "QQ", self._is_capturing)
+        self._export("cuGetProcAddress_v2", "QQIQQ", self._look_up)
         for name, formats in CALLS.items():
             self._export(name, formats, lambda *args, name=name: self._call(name, args))
 
@@ -102,6 +103,11 @@ class Driver:
     @property
     def thread(self):
         return self.threads.setdefault(threading.get_ident(), ThreadState())
+
+    def _look_up(self, name, at, version, flags, status):
+        name = ctypes.string_at(name).decode()
+        function = getattr(self, f"{name}_v2", None) or getattr(self, name)
+        c_uint64.from_address(at).value = ctypes.cast(function, ctypes.c_void_p).value
 
     def _get_current(self, at):
         c_uint64.from_address(at).value = [0, *self.thread.contexts][-1]

@@ -10,6 +10,8 @@ from libc.string cimport memset
 from . cimport records
 from .records cimport Launch
 
+from .._errors import NoGpuError
+
 
 cdef extern from "Python.h" nogil:
     PyGILState_STATE PyGILState_Ensure()
@@ -68,13 +70,16 @@ cdef struct Cuda:
     int (*StreamWaitValue32)(uint64_t, uint64_t, uint32_t, uint32_t) noexcept nogil
     int (*LaunchHostFunc)(uint64_t, void (*)(void*) noexcept nogil, void*) noexcept nogil
 
-#: The driver's names for the fields of `Cuda`, in their order.
-_SYMBOLS = """
-cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuThreadExchangeStreamCaptureMode
-cuLaunchKernelEx cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyAsync cuMemsetD8Async
+#: The driver's names for the fields of `Cuda`, in their order, and the CUDA version of those types.
+_NAMES = """
+cuCtxGetCurrent cuCtxPushCurrent cuCtxPopCurrent cuThreadExchangeStreamCaptureMode
+cuLaunchKernelEx cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyAsync cuMemsetD8Async
 cuMemsetD16Async cuMemsetD32Async cuGraphLaunch cuEventCreate cuEventRecord cuEventQuery
-cuStreamQuery cuStreamIsCapturing cuStreamWaitEvent cuStreamWaitValue32_v2 cuLaunchHostFunc
+cuStreamQuery cuStreamIsCapturing cuStreamWaitEvent cuStreamWaitValue32 cuLaunchHostFunc
 """.split()
+cdef int VERSION = 12000
+
+ctypedef int (*GetProcAddress)(const char*, void**, int, uint64_t, int*) noexcept nogil
 
 cdef Cuda cu
 
@@ -178,11 +183,14 @@ cdef Table cuda_table = Table(cuda_enter, cuda_leave, cuda_submit, cuda_query, c
 
 def cuda_driver(uint64_t context):
     """For the GPU of that `CUcontext`."""
-    assert len(_SYMBOLS) * sizeof(void*) == sizeof(Cuda)
+    assert len(_NAMES) * sizeof(void*) == sizeof(Cuda)
     if not cu.LaunchHostFunc:
-        library = ctypes.CDLL("libcuda.so.1")
-        for index, name in enumerate(_SYMBOLS):
-            (<size_t*>&cu)[index] = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+        symbol = ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2
+        look_up = <GetProcAddress><size_t>ctypes.cast(symbol, ctypes.c_void_p).value
+        for index, name in enumerate(_NAMES):
+            field = &(<void**>&cu)[<int>index]
+            if look_up(name.encode(), field, VERSION, 0, NULL) or not field[0]:
+                raise NoGpuError(f"this NVIDIA driver lacks {name}: install a newer one")
     cdef Driver driver = Driver()
     driver.table, driver.context = &cuda_table, context
     return driver
