@@ -305,8 +305,11 @@ async def test_a_fault_reaches_a_waiter_and_never_sets_the_event(waiting_already
 async def test_an_event_after_a_kernel_that_raised_is_never_set(gpu_device):
     with pytest.raises(BrokenGpuError, match="complain"):
         async with open_gpu_executor(gpu_device) as gpu:
-            await gpu.launch(complain, await gpu.zeros(1, np.int64), **ONE)
-            event = gpu.record()
+            array = await gpu.zeros(1, np.int64)
+            await gpu.prepare(complain, array)
+            with hold(gpu):  # or else the launch itself may be the one to learn of the failure
+                await gpu.launch(complain, array, **ONE)
+                event = gpu.record()
             await event.wait()
             pytest.fail("the wait succeeded")
     assert not event.is_set()

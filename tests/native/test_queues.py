@@ -129,6 +129,23 @@ def test_a_stopped_upload_leaves_out_just_the_launch_that_it_guards(device, guar
     device.resume()
 
 
+def test_a_ring_that_is_stopped_with_its_last_piece_in_hand_does_not_pass_for_whole(device):
+    """Strided pieces are slow to copy, so that the stop often finds the last one in hand."""
+    stream, source = device.stream(), noise(1088 << 14).reshape(2048, -1).T[::8]
+    for _ in range(30):
+        memory, sent = np.zeros(source.size, np.uint8), len(device.log)
+        copy = host_copy(stream, True, host_view(source), memory, 2 << 20)
+        device.stall()
+        copy.start()
+        stream.submit(copy.record(False), False)
+        until(lambda sent=sent: device.kinds()[sent:].count(UPLOAD) == 16)
+        device.resume()
+        until(lambda copy=copy: copy.is_moving or copy.done)
+        copy.stop()
+        until(lambda copy=copy: copy.done and stream.idle())
+        assert not copy.finish()[0] or np.array_equal(memory, source.ravel())
+
+
 def test_an_upload_that_is_wholly_in_its_staging_goes_on_when_stopped(device):
     stream, source, memory = device.stream(), noise(RING), np.zeros(RING, np.uint8)
     copy = host_copy(stream, True, host_view(source), memory, RING)

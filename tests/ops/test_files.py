@@ -495,8 +495,8 @@ async def halfway(gpu, call):
     async with trio.open_nursery() as nursery:
         with hold(gpu):
             nursery.start_soon(call)
+            await until_waiting(gpu, 1)
             await wait_all_tasks_blocked()
-            assert gpu.statistics().tasks_waiting == 1
             yield nursery
 
 

@@ -299,9 +299,9 @@ cdef class HostCopy:
         """
         assert self.done
         lock()
-        cdef (bint, int, int) outcome = (
-            self.copy.copied == self.copy.nbytes, self.copy.device_error, self.copy.file_error
-        )
+        # The last pieces may have been in hand when it was stopped, and so are never sent.
+        cdef bint is_whole = self.copy.copied == self.copy.nbytes and not self.copy.stopped
+        cdef (bint, int, int) outcome = (is_whole, self.copy.device_error, self.copy.file_error)
         unlock()
         self.host = None
         return outcome
