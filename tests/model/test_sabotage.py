@@ -22,6 +22,7 @@ from trio_gpu._core.blocks import Account, Block, Segment, Span
 from trio_gpu._core.coalescer import Coalescer
 from trio_gpu._core.pool import Pool
 from trio_gpu._core.stream_state import StreamState
+from trio_gpu._native.copies import HostCopy
 from trio_gpu._ops import run, sharing, staged, transfer
 from trio_gpu._ops.call_table import FIRST_ENTRY, CallTable
 from trio_gpu._runtime import allocator, claims, stream, waits
@@ -108,7 +109,9 @@ def fork_is_left_without_waiting(patch):
 def submission_lets_go_when_sealed(patch):
     def seal(original, state, *args):
         submission = original(state, *args)
-        submission.commands.retained.clear()
+        # A record has a `HostCopy`'s address. Without it, anything could happen to the process.
+        retained = submission.commands.retained
+        retained -= {each for each in retained if not isinstance(each, HostCopy)}
         return submission
 
     override(patch, stream, StreamState, "seal", seal)
