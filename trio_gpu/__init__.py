@@ -4,7 +4,7 @@
 from ._backends import systems as _systems  # noqa: F401
 
 # isort: split
-from ._api.batcher import Batcher, BatcherStatistics, open_batcher
+from ._api.batcher import Batcher, BatcherStatistics, BatchReport, open_batcher
 from ._api.context import GpuContext, GpuStatistics
 from ._api.event import GpuEvent
 from ._api.executor import open_gpu_executor
@@ -17,6 +17,7 @@ from ._runtime.errors import BrokenGpuError
 from ._timeline import Timeline
 
 __all__ = [
+    "BatchReport",
     "Batcher",
     "BatcherStatistics",
     "BrokenGpuError",

@@ -121,6 +121,8 @@ async def test_a_cancelled_block_fails_its_submitters(autojump_clock, concurrenc
         (ValueError, "concurrency", 0),
         (TypeError, "concurrency", None),
         (TypeError, "weight", 3),
+        (TypeError, "on_batch", 3),
+        (TypeError, "on_batch", trio.sleep),
     ],
 )
 def test_bad_options(error, name, value):
@@ -140,7 +142,10 @@ async def answer_with(results):
         return await batcher.submit(0)
 
 
-@pytest.mark.parametrize("results", [{"a": 1}, UserDict(a=1), "a", {"a"}, frozenset("a")])
+@pytest.mark.parametrize(
+    "results",
+    [{"a": 1}, UserDict(a=1), "a", {"a"}, frozenset("a"), b"a", bytearray(1), memoryview(b"a")],
+)
 async def test_what_only_has_the_right_length_is_no_list_of_results(results):
     with pytest.raises(RuntimeError, match=f"returned a {type(results).__name__}: return a list"):
         await answer_with(results)
@@ -304,7 +309,7 @@ async def test_statistics(autojump_clock):
             pending=3, running=2, batches=1, answered=0, abandoned=0, refused=1
         )
     assert batcher.statistics() == BatcherStatistics(
-        pending=0, running=0, batches=2, answered=3, abandoned=2, refused=1
+        pending=0, running=0, batches=2, answered=3, abandoned=2, refused=1, failed=1
     )
     with pytest.raises(dataclasses.FrozenInstanceError):
         batcher.statistics().pending = 1

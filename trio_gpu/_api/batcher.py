@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
+import logging
 import math
 import operator
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MappingView, Sequence, Set
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from threading import get_ident
 from types import CoroutineType
@@ -18,29 +21,32 @@ from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
-from trio.lowlevel import Abort, Task, enable_ki_protection
+from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
 
 from .._arrays.mistakes import check_awaited, note_unawaited
-from .._core.batch_queue import BatchQueue, Entry
+from .._core.batch_queue import Batch, BatchQueue, Entry
 from .._errors import OverloadedError
 from .._runtime.errors import check_in_trio
 from .._runtime.scopes import Uninterrupted, plain_nursery
+from . import batch_errors
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _BatchFn = Callable[[list[Item]], Awaitable[Sequence[Result | BaseException]]]
 
+_logger = logging.getLogger("trio_gpu")
+
 
 @dataclasses.dataclass(frozen=True)
 class BatcherStatistics:
-    """An item counts in just one of these at a time, `batches` aside."""
+    """An item counts in just one of these at a time, `batches` and `failed` aside."""
 
     #: Items that are waiting for a batch now.
     pending: int
     #: Items that are in a batch now, and whose submitters still wait.
     running: int
-    #: Batches begun.
+    #: Calls of the batch function begun.
     batches: int
     #: Items whose submitters got a result, or an error, from their batch.
     answered: int
@@ -48,6 +54,31 @@ class BatcherStatistics:
     abandoned: int
     #: Items that met `max_pending`.
     refused: int
+    #: Of the items answered, those that got an error.
+    failed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchReport:
+    """One call of the batch function, as `on_batch` is told of it."""
+
+    #: Its items, and the sum of their weights.
+    size: int
+    weight: float
+    #: From the `submit` of its oldest item until the call began.
+    queued_seconds: float
+    run_seconds: float
+    #: What the call raised. An exception among its results does not count.
+    error: BaseException | None
+
+
+class _Submitter(Generic[Item]):
+    __slots__ = ("item", "raise_cancel", "task")
+
+    def __init__(self, item: Item) -> None:
+        self.item, self.task = item, trio.lowlevel.current_task()
+        #: Set once it has been cancelled, if it stays until its batch has ended.
+        self.raise_cancel: RaiseCancelT | None = None
 
 
 class Batcher(Generic[Item, Result]):
@@ -56,26 +87,35 @@ class Batcher(Generic[Item, Result]):
     def __init__(
         self,
         async_fn: _BatchFn[Item, Result],
-        queue: BatchQueue[tuple[Task, Item]],
+        queue: BatchQueue[_Submitter[Item]],
         concurrency: int,
         weight: Callable[[Item], float] | None,
+        split_on_error: bool,
+        on_batch: Callable[[BatchReport], object] | None,
     ) -> None:
         self._async_fn, self._queue, self._weight = async_fn, queue, weight
-        #: The running batches' entries whose submitters still want their results.
-        self._running: set[Entry[tuple[Task, Item]]] = set()
+        self._split_on_error, self._on_batch = split_on_error, on_batch
+        #: The entries that have left the queue and whose submitters still wait, and for each,
+        #: whether the batch function has its item at the moment.
+        self._running: dict[Entry[_Submitter[Item]], bool] = {}
+        #: Halves of failed batches. They go before the queue, and in order, so that the half that
+        #: is sound does not wait for the search in the other.
+        self._halves: deque[list[Entry[_Submitter[Item]]]] = deque()
         self._concurrency = concurrency
         #: Runners are started as they are needed. Those with no batch wait in the lot.
         self._runners, self._busy_runners = 1, 0
         self._idle = trio.lowlevel.ParkingLot()
-        self._batches = self._answered = self._abandoned = self._refused = 0
+        self._batches = self._answered = self._abandoned = self._refused = self._failed = 0
         self._thread: int | None = None
         self._closed = False
 
     @enable_ki_protection
-    async def submit(self, item: Item) -> Result:
+    async def submit(self, item: Item, *, abandon_on_cancel: bool = True) -> Result:
         """Add an item to the next batch that has room for it, and return its result.
 
-        The deadline of the cancel scopes around this call is the item's deadline.
+        The deadline of the cancel scopes around this call is the item's deadline. A cancelled
+        call returns at once. With `abandon_on_cancel=False` it first waits for a batch that has
+        started with its item, so that you may then reuse what the item refers to.
         """
         check_in_trio()
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -94,13 +134,14 @@ class Batcher(Generic[Item, Result]):
             await trio.lowlevel.cancel_shielded_checkpoint()
             raise OverloadedError(message)
         weight = 1.0 if self._weight is None else _checked_weight(self._weight(item))
-        entry = Entry(
-            (trio.lowlevel.current_task(), item), weight, trio.current_effective_deadline()
-        )
+        entry = Entry(_Submitter(item), weight, trio.current_effective_deadline())
         if queue.add(entry, trio.current_time):
             self._idle.unpark()
 
-        def leave(_: object) -> Abort:
+        def leave(raise_cancel: RaiseCancelT) -> Abort:
+            if not abandon_on_cancel and self._running.get(entry):
+                entry.value.raise_cancel = raise_cancel
+                return Abort.FAILED
             self._abandon(entry)
             return Abort.SUCCEEDED
 
@@ -116,15 +157,22 @@ class Batcher(Generic[Item, Result]):
             answered=self._answered,
             abandoned=self._abandoned,
             refused=self._refused,
+            failed=self._failed,
         )
 
-    def _abandon(self, entry: Entry[tuple[Task, Item]]) -> None:
+    def _abandon(self, entry: Entry[_Submitter[Item]]) -> None:
         if entry in self._running:
-            self._running.remove(entry)
+            del self._running[entry]
         else:
             self._queue.remove(entry)
         del entry.value  # the queue may keep the entry for a while, and an item can be large
         self._abandoned += 1
+
+    def _dismiss(self, entry: Entry[_Submitter[Item]]) -> None:
+        """Wake a submitter that will get no answer."""
+        submitter = entry.value
+        self._abandon(entry)
+        trio.lowlevel.reschedule(submitter.task, outcome.capture(submitter.raise_cancel or _closed))
 
     def _close(self) -> None:
         self._closed = True
@@ -138,30 +186,30 @@ class Batcher(Generic[Item, Result]):
         finally:
             self._closed = True
             for entry in (*self._running, *self._queue.entries()):
-                error = trio.ClosedResourceError("the batcher was cancelled before this item ended")
-                trio.lowlevel.reschedule(entry.value[0], outcome.Error(error))
-                self._abandon(entry)
+                self._dismiss(entry)
 
     @enable_ki_protection
     async def _run_batches(self, nursery: trio.Nursery) -> None:
         queue = self._queue
-        while queue.count or not self._closed:
+        while queue.count or self._halves or not self._closed:
             await self._gather()
-            while queue.count:
+            while batch := self._take():
                 self._busy_runners += 1
                 if self._busy_runners == self._runners < self._concurrency:
                     self._runners += 1
                     nursery.start_soon(self._run_batches, nursery, name="trio_gpu batcher")
-                await self._run_batch()
+                if queue.count or self._halves:
+                    self._idle.unpark()
+                self._finish(batch, await self._call(batch))
                 self._busy_runners -= 1
                 await trio.lowlevel.checkpoint_if_cancelled()
-                if queue.count:
+                if queue.count or self._halves:
                     # Those who have just been answered may want to be in the next one too.
                     await trio.lowlevel.checkpoint()
 
     async def _gather(self) -> None:
         queue = self._queue
-        while not self._closed:
+        while not (self._closed or self._halves):
             if not queue.count:
                 await self._idle.park()
             elif trio.current_time() < queue.start_by:
@@ -171,55 +219,84 @@ class Batcher(Generic[Item, Result]):
                 break
         await trio.lowlevel.checkpoint_if_cancelled()
 
-    async def _run_batch(self) -> None:
-        batch = self._queue.take(trio.current_time())
-        if self._queue.count:
-            self._idle.unpark()
-        self._running.update(batch.entries)
+    def _take(self) -> Batch[_Submitter[Item]] | None:
+        while self._halves:
+            if half := [entry for entry in self._halves.popleft() if entry in self._running]:
+                return self._queue.retake(half, trio.current_time())
+        return self._queue.take(trio.current_time()) if self._queue.count else None
+
+    async def _call(self, batch: Batch[_Submitter[Item]]) -> list[Any] | BaseException:
+        """The results, or the error. No frame that lives on may hold either."""
+        self._running.update(dict.fromkeys(batch.entries, True))
         self._batches += 1
-        count, succeeded = len(batch.entries), True
+        items = [entry.value.item for entry in batch.entries]
         try:
-            results = await self._call([entry.value[1] for entry in batch.entries])
-            if len(results) != count:
-                raise ValueError(f"it returned {len(results)} results for {count} items")
-        except Exception as error:
-            results, succeeded = [_failure(error) for _ in range(count)], False
-        self._queue.finish(batch, trio.current_time(), succeeded)
-        for entry, result in zip(batch.entries, results, strict=True):
-            if entry in self._running:
-                self._running.remove(entry)
-                self._answered += 1
-                wrap = outcome.Error if isinstance(result, BaseException) else outcome.Value
-                trio.lowlevel.reschedule(entry.value[0], wrap(result))  # type: ignore[arg-type]
-                del entry.value
+            return await self._call_unprotected(items)
+        except BaseException as error:
+            if batch_errors.stops_the_batcher(error):
+                raise
+            if isinstance(error, Exception):
+                note_unawaited(error, items, "an item")
+            return error
 
     @trio.lowlevel.disable_ki_protection
-    async def _call(self, items: list[Item]) -> list[Result | BaseException]:
-        try:
-            results = await self._async_fn(items)
-        except Exception as error:
-            note_unawaited(error, items, "an item")
-            raise
-        _check_results(results)
-        return list(results)
+    async def _call_unprotected(self, items: list[Item]) -> list[Any]:
+        count = len(items)  # the function may change its list
+        return batch_errors.checked_results(await self._async_fn(items), count)
+
+    def _finish(self, batch: Batch[_Submitter[Item]], results: list[Any] | BaseException) -> None:
+        now, size = trio.current_time(), len(batch.entries)
+        error = results if isinstance(results, BaseException) else None
+        self._queue.finish(batch, now, error is None)
+        if isinstance(results, BaseException):
+            self._fail(batch, results)
+        else:
+            batch_errors.clear_locals(each for each in results if isinstance(each, BaseException))
+            self._answer(batch, results)
+        if self._on_batch is not None:
+            queued = batch.start - min(entry.arrival for entry in batch.entries)
+            try:
+                self._on_batch(BatchReport(size, batch.weight, queued, now - batch.start, error))
+            except BaseException as mishap:
+                if batch_errors.stops_the_batcher(mishap):
+                    raise
+                _logger.exception("on_batch raised an error, and the batcher goes on")
+
+    def _fail(self, batch: Batch[_Submitter[Item]], error: BaseException) -> None:
+        batch_errors.clear_locals([error])
+        size = len(batch.entries)
+        waiting = [entry for entry in batch.entries if entry in self._running]
+        if not waiting:
+            _logger.error(
+                "a batch of %d failed after all of its submitters had left, with %s",
+                size,
+                batch_errors.without_text(error),
+            )
+        elif self._split_on_error and size > 1:
+            kind = type(error).__name__
+            _logger.warning("a batch of %d failed with %s, and is run again in halves", size, kind)
+            for entry in waiting:
+                self._running[entry] = False
+                if entry.value.raise_cancel is not None:
+                    self._dismiss(entry)
+            middle = len(waiting) // 2
+            self._halves += waiting[:middle], waiting[middle:]
+        else:
+            self._answer(batch, batch_errors.failures(error, size))
+
+    def _answer(self, batch: Batch[_Submitter[Item]], results: Sequence[Any]) -> None:
+        for entry, result in zip(batch.entries, results, strict=True):
+            if self._running.pop(entry, False):
+                failed = isinstance(result, BaseException)
+                self._answered += 1
+                self._failed += failed
+                answer = outcome.Error(result) if failed else outcome.Value(result)
+                trio.lowlevel.reschedule(entry.value.task, answer)
+                del entry.value
 
 
-def _check_results(results: object) -> None:
-    """Refuse what can be iterated, but would give keys, characters, columns or any order."""
-    if isinstance(results, CoroutineType):
-        check_awaited(results, "what the batch function returned")
-    unordered = isinstance(results, Set) and not isinstance(results, MappingView | Sequence)
-    if unordered or isinstance(results, Mapping | str) or hasattr(type(results), "columns"):
-        raise TypeError(
-            f"the batch function returned a {type(results).__name__}: return a list with a result "
-            "for each item, in the items' order"
-        )
-
-
-def _failure(cause: Exception) -> RuntimeError:
-    error = RuntimeError(f"this item's batch failed: {cause!r}")
-    error.__cause__ = cause
-    return error
+def _closed() -> None:
+    raise trio.ClosedResourceError("the batcher was cancelled before this item ended")
 
 
 def _checked_weight(weight: Any) -> float:
@@ -251,6 +328,8 @@ def open_batcher(
     max_pending: int | None = None,
     concurrency: int = 1,
     weight: Callable[[Item], float] | None = None,
+    split_on_error: bool = False,
+    on_batch: Callable[[BatchReport], object] | None = None,
 ) -> AbstractAsyncContextManager[Batcher[Item, Result]]:
     """Gather submitted items into calls of `async_fn(items)`, which returns a result for each.
 
@@ -258,7 +337,9 @@ def open_batcher(
     fewer are. Each counts for `weight(item)`, or else 1, against `max_size`. They go in order of
     arrival, except that those which would miss their deadlines give way to those which would not.
     With `max_pending` items waiting, `submit` raises `OverloadedError`. An exception among the
-    results is raised in that item's submitter alone.
+    results is raised in that item's submitter alone. With `split_on_error`, a batch that raises is
+    run again in halves, until only the items that fail alone have failed. `on_batch` is given a
+    `BatchReport` after each call.
     """
     if not callable(async_fn):
         raise TypeError(f"open_batcher takes an async function of a list, not {async_fn!r}")
@@ -267,12 +348,15 @@ def open_batcher(
         raise ValueError(f"max_delay is a number of seconds, 0 or more, not {max_delay}")
     if weight is not None and not callable(weight):
         raise TypeError(f"weight is a function of an item, such as len, not {weight!r}")
-    queue: BatchQueue[tuple[Task, Item]] = BatchQueue(
+    if on_batch is not None and (not callable(on_batch) or inspect.iscoroutinefunction(on_batch)):
+        raise TypeError(f"on_batch is a plain function of a BatchReport, not {on_batch!r}")
+    queue: BatchQueue[_Submitter[Item]] = BatchQueue(
         _checked_count(max_size, "max_size"),
         float(max_delay),
         math.inf if max_pending is None else _checked_count(max_pending, "max_pending"),
     )
-    batcher = Batcher(async_fn, queue, _checked_count(concurrency, "concurrency"), weight)
+    concurrency = _checked_count(concurrency, "concurrency")
+    batcher = Batcher(async_fn, queue, concurrency, weight, split_on_error, on_batch)
     return Uninterrupted(_open(batcher), "open_batcher")
 
 

@@ -38,7 +38,8 @@ _AT_ONCE = -math.inf
 
 
 class Entry(Generic[T]):
-    __slots__ = ("deadline", "share", "value", "weight")
+    __slots__ = ("arrival", "deadline", "share", "value", "weight")
+    arrival: float
     #: What it adds to the weight of the queue.
     share: float
 
@@ -87,6 +88,7 @@ class BatchQueue(Generic[T]):
 
     def add(self, entry: Entry[T], clock: Callable[[], float]) -> bool:
         """Says whether the next batch is now due sooner than it was."""
+        entry.arrival = now = clock()
         self._in_line[entry] = None
         self.count += 1
         # An immense weight would round the others out of the sum.
@@ -98,7 +100,6 @@ class BatchQueue(Generic[T]):
         if not self._max_delay or self._weight >= self._max_size or not self.has_room():
             self.start_by = _AT_ONCE
         else:
-            now = clock()
             self.start_by = min(before, now + self._patience(entry, now))
         return self.count == 1 or self.start_by < before
 
@@ -132,6 +133,12 @@ class BatchQueue(Generic[T]):
         if len(self._by_deadline) > 2 * len(self._passed_over):
             self._by_deadline = list(self._passed_over)
             heapq.heapify(self._by_deadline)
+        return batch
+
+    def retake(self, entries: list[Entry[T]], now: float) -> Batch[T]:
+        """A batch of some entries of one that has failed."""
+        batch: Batch[T] = Batch(now, self._max_size)
+        batch.entries, batch.weight = entries, sum(entry.weight for entry in entries)
         return batch
 
     def finish(self, batch: Batch[T], now: float, succeeded: bool) -> None:
