@@ -45,15 +45,6 @@ def test_importing_the_package_does_not_import_the_portal():
     subprocess.run([sys.executable, "-c", check], env=environment(), check=True)
 
 
-@on_both_loops
-async def test_an_executor_under_asyncio_points_to_the_portal(loop_kind):
-    for around in (nothing(), open_portal(nothing())):
-        async with around:
-            with pytest.raises(RuntimeError, match=r"trio_gpu\.aio\.open_portal"):
-                async with open_gpu_executor("cpu"):
-                    pass
-
-
 async def test_a_portal_under_trio_is_refused():
     with pytest.raises(RuntimeError, match="a Trio task needs no portal"):
         async with open_portal(nothing()):

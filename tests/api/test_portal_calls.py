@@ -13,7 +13,7 @@ from support.common import ONE, bump, counter, small_job, warm_counter
 from support.portals import SlowToStop, nothing, on_both_loops, settle, until
 from support.timelines import thread_names, trace
 
-from trio_gpu import Timeline, crypto, open_batcher, open_gpu_executor
+from trio_gpu import Timeline, open_batcher, open_gpu_executor
 from trio_gpu.aio import Portal, open_portal
 from trio_gpu.testing import hold
 
@@ -274,48 +274,15 @@ async def test_each_side_is_taken_for_the_library_that_it_is(loop_kind):
 
 
 @on_both_loops
-async def test_a_burst_of_calls_leaves_few_tasks_behind(loop_kind):
+async def test_a_burst_of_calls_leaves_no_tasks_behind(loop_kind):
     release = trio.Event()
     async with open_portal(nothing()) as portal:
         calls = asyncio.gather(*[portal.call(release.wait) for _ in range(3000)])
         await until(lambda: release.statistics().tasks_waiting == 3000)
         release.set()
         await calls
-        assert trio.lowlevel.current_statistics().tasks_living < 1100
-
-
-@on_both_loops
-async def test_a_call_that_asyncio_awaits_itself_points_to_the_portal(loop_kind, gpu_device):
-    @contextlib.asynccontextmanager
-    async def service():
-        async with open_gpu_executor(gpu_device) as gpu, open_batcher(echo, max_size=1) as batcher:
-            yield gpu, batcher
-
-    async with open_portal(service()) as portal:
-        gpu, batcher = portal.value
-        array = await portal.call(warm_counter, gpu)
-        before = await portal.call(gpu.to_host, array)
-        for call in (
-            gpu.synchronize,
-            lambda: gpu.zeros(1, np.uint8),
-            lambda: gpu.to_device(before, out=array),
-            lambda: gpu.to_host(array),
-            lambda: gpu.launch(bump, array, 0, **ONE),
-            lambda: gpu.run(bump, array, 0, **ONE),
-            lambda: gpu.run_sync(int),
-            lambda: gpu.capture(echo),
-            lambda: gpu.gather(echo),
-            gpu.fork().__aenter__,
-            gpu.record().wait,
-            lambda: crypto.sha256(gpu, b"abc"),
-            lambda: crypto.aes_ctr(gpu, bytes(16), bytes(16), array),
-            lambda: batcher.submit(1),
-            open_batcher(echo, max_size=1).__aenter__,
-        ):
-            with pytest.raises(RuntimeError, match=r"portal\.call"):
-                await call()
-        assert await portal.call(gpu.to_host, array) == before
-        assert await portal.call(batcher.submit, 1) == 1
+        await settle()
+        assert trio.lowlevel.current_statistics().tasks_living < 10
 
 
 @on_both_loops
@@ -324,4 +291,4 @@ async def test_a_timeline_shows_a_launch_from_the_asyncio_side(loop_kind, gpu_de
     async with open_portal(open_gpu_executor(gpu_device, timeline=timeline)) as portal:
         array = await portal.call(warm_counter, portal.value)
         portal.value.launch_nowait(bump, array, 0, **ONE)
-    assert any("outside Trio" in name for name in thread_names(trace(timeline, tmp_path)))
+    assert asyncio.current_task().get_name() in thread_names(trace(timeline, tmp_path))

@@ -20,7 +20,7 @@ LAYERS = [
     {"_arrays"},
     {"_compilers"},
     {"_runtime"},
-    {"_ops"},
+    {"_ops", "_asyncio"},
     {"_api"},
     {"", "__main__", "aio", "crypto", "testing", "_cli", "_pytest_plugin"},
 ]

@@ -1,4 +1,4 @@
-"""`GpuContext`: the calls, each a Trio checkpoint, and the scopes that make more contexts."""
+"""`GpuContext`: the calls, each a checkpoint, and the scopes that make more contexts."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar, TypeVarTuple, overload
 import numpy.typing as npt
 import trio
 from trio import WouldBlock
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection, in_trio_task
 
 from .._arrays.device_array import DeviceArray
 from .._arrays.mistakes import check_our_calls_awaited, note_unawaited
 from .._arrays.shapes import parse_layout
+from .._asyncio import as_trio_function
 from .._backends.interface import DeviceInfo
 from .._core.blocks import Account
 from .._core.stream_state import Status
@@ -26,7 +27,6 @@ from .._ops.errors import clear_frames, leaving
 from .._ops.graph import Graph, build, replay
 from .._ops.launch import prepare
 from .._runtime.capture import Capture, refuse
-from .._runtime.errors import check_in_trio
 from .._runtime.executor import Executor
 from .._runtime.queueing import OpQueue
 from .._runtime.stream import Stream
@@ -67,11 +67,12 @@ class GpuStatistics:
 class GpuContext:
     """One ordered queue of GPU work, shared by any number of tasks."""
 
-    __slots__ = ("__weakref__", "_account", "_executor", "_queue", "_stream")
+    __slots__ = ("__weakref__", "_account", "_bridge", "_executor", "_queue", "_stream")
 
     def __init__(self, executor: Executor, queue: OpQueue, account: Account) -> None:
         #: `account` is where its arrays are counted.
         self._executor, self._queue, self._account = executor, queue, account
+        self._bridge = queue.bridge
         if isinstance(queue, Stream):  # or else this is a recorder, and has no calls that need one
             self._stream = queue
 
@@ -102,6 +103,9 @@ class GpuContext:
         self, call: Callable[..., Awaitable[A]], *args: object, waits: bool = False
     ) -> A:
         """A cancelled call has done nothing. One that `waits` yields there, so need not here."""
+        if not in_trio_task():
+            self._queue.announce()
+            return await self._bridge.call(partial(self._call, call, *args, waits=waits))
         try:
             if waits:
                 await checkpoint_if_cancelled()
@@ -111,12 +115,8 @@ class GpuContext:
             self._queue.check()
             return await call(self._queue, *args)
         except BaseException as error:
-            await leaving(error)
+            await leaving(error, self._bridge)
             raise
-
-    async def synchronize(self) -> None:
-        """Wait for everything queued on this context so far, by any task and any route."""
-        await self._call(lambda queue: queue.synchronize(), waits=True)
 
     async def empty(self, shape: _Shape, dtype: npt.DTypeLike) -> DeviceArray:
         """A new array on the device, with arbitrary contents."""
@@ -146,7 +146,19 @@ class GpuContext:
         """Write the bytes of an array on the device. The file appears whole, or not at all."""
         await self._call(files.write_file, self._account, path, data)
 
-    # The calls of a small job spell `_call` out, since that takes a tenth of their time.
+    # The calls of a small job spell `_call` out, since that takes a tenth of their time. An asyncio
+    # task runs them itself, and crosses to Trio only for what has to wait on the way.
+
+    @enable_ki_protection
+    async def synchronize(self) -> None:
+        """Wait for everything queued on this context so far, by any task and any route."""
+        try:
+            await self._bridge.checkpoint_if_cancelled()
+            self._queue.check()
+            await self._queue.synchronize()
+        except BaseException as error:
+            await leaving(error, self._bridge)
+            raise
 
     @enable_ki_protection
     async def to_device(self, data: object, *, out: object = None) -> DeviceArray:
@@ -157,11 +169,11 @@ class GpuContext:
         queue = self._queue
         queue.announce()
         try:
-            await checkpoint()
+            await self._bridge.checkpoint()
             queue.check()
             return await copy.to_device(queue, self._account, data, out)
         except BaseException as error:
-            await leaving(error)
+            await leaving(error, self._bridge)
             raise
 
     @enable_ki_protection
@@ -169,11 +181,11 @@ class GpuContext:
         """Queue a copy to the host, and wait as `synchronize` does."""
         stream = self._stream
         try:
-            await checkpoint_if_cancelled()
+            await self._bridge.checkpoint_if_cancelled()
             stream.check()
             return await copy.to_host(stream, self._account, array, out)
         except BaseException as error:
-            await leaving(error)
+            await leaving(error, self._bridge)
             raise
 
     async def prepare(
@@ -231,9 +243,9 @@ class GpuContext:
         queue = self._queue
         queue.announce()
         try:
-            await checkpoint()
-            if queue.lock.locked:
-                await queue.wait_until_unlocked()
+            await self._bridge.checkpoint()
+            while queue.lock.locked:
+                await self._bridge.call(queue.wait_until_unlocked)
             call = bind(queue, kernel, args, grid, block, threads, shared_bytes, False)
             try:
                 queue.enqueue_nowait(add_launch, call)
@@ -241,10 +253,10 @@ class GpuContext:
             except WouldBlock:
                 blocked = True
             if blocked:
-                await run.finish(queue, self._account, call)
+                await self._bridge.call(run.finish, queue, self._account, call)
             call.finish(True)
         except BaseException as error:
-            await leaving(error)
+            await leaving(error, self._bridge)
             raise
 
     @enable_ki_protection
@@ -260,21 +272,21 @@ class GpuContext:
         """Launch and wait. NumPy arrays are copied up, and those that the kernel writes back."""
         stream, call = self._stream, None
         try:
-            await checkpoint_if_cancelled()
-            if stream.lock.locked:
-                await stream.wait_until_unlocked()
+            await self._bridge.checkpoint_if_cancelled()
+            while stream.lock.locked:
+                await self._bridge.call(stream.wait_until_unlocked)
             call = bind(stream, kernel, args, grid, block, threads, shared_bytes, True)
             try:
                 stream.enqueue_nowait(add_launch, call, True)
                 waiting = stream.waits.synchronize()
             except WouldBlock:
-                waiting = run.finish(stream, self._account, call)
+                waiting = self._bridge.call(run.finish, stream, self._account, call)
             await waiting
             call.finish(True)
         except BaseException as error:
             if call is not None:
                 call.finish(False)
-            await leaving(error)
+            await leaving(error, self._bridge)
             raise
 
     async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
@@ -315,12 +327,14 @@ class GpuContext:
                 "capture takes an async function and its arguments, as in "
                 f"`gpu.capture(step, x)`, not {async_fn!r}"
             )
-        check_in_trio()
+        if not in_trio_task():
+            return await self._bridge.call(self.capture, async_fn, *args)
         await checkpoint()
         self._queue.check()
         capture = Capture(self._queue)
         try:
-            await async_fn(_Recorder(self._executor, capture, self._account), *args)
+            recorder = _Recorder(self._executor, capture, self._account)
+            await as_trio_function(async_fn)(recorder, *args)
             return await self._call(build, capture.close(), capture.producers)
         except Exception as error:
             note_unawaited(error, args, "an argument")
@@ -383,7 +397,8 @@ class GpuContext:
                     f"gather takes functions of a context, such as `lambda gpu: job(gpu, x)`, "
                     f"not {async_fn!r}"
                 )
-        check_in_trio()
+        if not in_trio_task():
+            return await self._bridge.call(partial(self.gather, *async_fns, overlap=overlap))
         await checkpoint_if_cancelled()
         self._queue.check()
         results: list[Any] = [None] * len(async_fns)
@@ -401,7 +416,7 @@ class GpuContext:
             for index, async_fn in enumerate(async_fns):
                 name = getattr(getattr(async_fn, "func", async_fn), "__name__", "<lambda>")
                 name = f"job {index}" if name == "<lambda>" else name
-                nursery.start_soon(serve, index, async_fn, name=name)
+                nursery.start_soon(serve, index, as_trio_function(async_fn), name=name)
         return tuple(results)
 
     def fork(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from threading import get_ident
 
-import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._arrays.mistakes import check_awaited
@@ -30,11 +29,12 @@ class GpuEvent:
     @enable_ki_protection
     async def wait(self) -> None:
         """Wait for the work before the event, and for no later work."""
+        bridge = self._stream.bridge
         try:
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await bridge.checkpoint_if_cancelled()
             await events.wait(self._stream, self._submission)
         except BaseException as error:
-            await leaving(error)
+            await leaving(error, bridge)
             raise
 
     @enable_ki_protection

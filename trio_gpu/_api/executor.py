@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 import trio
 
 from .._arrays.mistakes import check_awaited, whole_number
+from .._asyncio import either_library
 from .._backends import discovery
 from .._backends.interface import DeviceFault
 from .._runtime.errors import BrokenGpuError
 from .._runtime.executor import Executor, open_device_state
-from .._runtime.scopes import Uninterrupted, plain_nursery, wait_at_exit
+from .._runtime.scopes import plain_nursery, wait_at_exit
 from .._runtime.tracer import Tracer
 from .._timeline import Timeline
 from .context import GpuContext
@@ -40,21 +41,16 @@ def open_gpu_executor(
     if timeline is not None and not isinstance(timeline, Timeline):
         check_awaited(timeline, "timeline")
         raise TypeError(f"timeline is a trio_gpu.Timeline(), not {timeline!r}")
-    tracer = None if timeline is None else Tracer(timeline._recording)
-    manager = _executor(choice, memory_limit, abandon_on_cancel, tracer)
-    return Uninterrupted(manager, "open_gpu_executor")
+    manager = _executor(choice, memory_limit, abandon_on_cancel, timeline)
+    return either_library(manager, "open_gpu_executor")
 
 
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
 async def _executor(
-    choice: discovery.Choice, memory_limit: int | None, abandon: bool, tracer: Tracer | None
+    choice: discovery.Choice, memory_limit: int | None, abandon: bool, timeline: Timeline | None
 ) -> AsyncIterator[GpuContext]:
-    if not trio.lowlevel.in_trio_task():
-        raise RuntimeError(
-            "open_gpu_executor needs a Trio task. Under asyncio, import trio_gpu.aio and use "
-            "`async with trio_gpu.aio.open_portal(trio_gpu.open_gpu_executor()) as portal`."
-        )
+    tracer = None if timeline is None else Tracer(timeline._recording)
     try:
         executor = Executor(await open_device_state(choice, abandon=abandon), memory_limit, tracer)
     except DeviceFault as fault:
@@ -70,7 +66,7 @@ async def _executor(
         async with plain_nursery() as nursery:
             executor.start(nursery)
             try:
-                with executor.body:
+                with executor.body, tracer.showing_batches() if tracer else nullcontext():
                     yield GpuContext(executor, stream, account)
             except BaseException as error:
                 await wait_at_exit(executor.drain, error, abandon=abandon)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Generic, NoReturn, TypeVar
 
-from trio.lowlevel import checkpoint, enable_ki_protection
+from trio.lowlevel import enable_ki_protection, in_trio_task
 
 from .._arrays.mistakes import whole_number
 from .._core.blocks import Account
 from .._ops import events
 from .._ops.errors import leaving
+from .._runtime import reservations
 from .._runtime.scopes import wait_at_exit
 from .._runtime.stream import Stream
 
@@ -39,6 +41,8 @@ class Fork(Generic[Context]):
         if self._reserve < 0:
             raise ValueError(f"reserve is a number of bytes, 0 or more, not {reserve}")
         self._library_stream, self._entered = library_stream, False
+        self._stream: Stream | None = None
+        self._is_reserved = False
 
     def __enter__(self) -> NoReturn:
         raise TypeError("use `async with gpu.fork()`, not `with`")
@@ -52,12 +56,20 @@ class Fork(Generic[Context]):
             raise RuntimeError("a fork is entered only once: call gpu.fork() again")
         self._entered = True
         self._parent.announce()
+        bridge = self._parent.bridge
         try:
-            await checkpoint()
-            await self._open()
+            await bridge.checkpoint()
+            await bridge.call(self._open)
         except BaseException as error:
-            await leaving(error)
+            # An asyncio task can be cancelled when the Trio task has already done all of it.
+            if self._stream is not None:
+                self._stream.close()
+            self._end_reservation()
+            await leaving(error, bridge)
             raise
+        if self._is_reserved and not in_trio_task():
+            reservations.note_entered_by_asyncio(self._account)
+        assert self._stream is not None
         return self._make_context(self._stream, self._account)
 
     async def _open(self) -> None:
@@ -67,33 +79,29 @@ class Fork(Generic[Context]):
             self._account = await resources.memory.reserve(
                 self._reserve, self._account, strict=True
             )
-        stream = None
-        try:
-            self._stream = stream = await resources.open_stream(
-                self._priority, self._account, for_libraries=self._library_stream
-            )
-            parent.check()
-            events.follow(stream, parent)
-        except BaseException:
-            if stream is not None:
-                stream.close()
-            self._end_reservation()
-            raise
+            self._is_reserved = True
+        self._stream = stream = await resources.open_stream(
+            self._priority, self._account, for_libraries=self._library_stream
+        )
+        parent.check()
+        events.follow(stream, parent)
 
     def _end_reservation(self) -> None:
-        if self._reserve:
+        if self._is_reserved:
             self._parent.resources.memory.release(self._account)
 
     @enable_ki_protection
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        stream = self._stream
+        stream, bridge = self._stream, self._parent.bridge
+        assert stream is not None
         stream.close()
         self._end_reservation()  # what its arrays and its work still hold goes on counting
         if not stream.finished.is_set():
-            await wait_at_exit(stream.finished.wait, error, abandon=self._abandon)
+            wait = partial(wait_at_exit, stream.finished.wait, error, abandon=self._abandon)
+            await bridge.call(wait)
         if error is None:
-            await checkpoint()
+            await bridge.checkpoint()
             if stream.was_abandoned:
                 raise stream.refusal()

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 from trio import WouldBlock
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection, in_trio_task
 
 from .._arrays import exports, host, imports
 from .._arrays.device_array import DeviceArray
@@ -52,6 +53,7 @@ __all__ = [
     "device_bytes",
     "empty",
     "follow",
+    "from_either_library",
     "host_array",
     "host_target",
     "in_thread",
@@ -70,11 +72,26 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+AsyncFn = TypeVar("AsyncFn", bound=Callable[..., Awaitable[Any]])
 
 #: A fork that reserves less has no room for any pieces, and is taken to have no reservation.
 _LEAST_RESERVATION = 4096
 #: The accounts that `Reserving` has open.
 _turns: set[Account] = set()
+
+
+def from_either_library(async_fn: AsyncFn) -> AsyncFn:
+    """For a public call, whose first argument, or the one after `self`, is a context."""
+
+    @functools.wraps(async_fn)
+    async def call(*args: Any, **options: Any) -> Any:
+        if not in_trio_task():
+            for gpu in (*args[:2], options.get("gpu")):
+                if isinstance(gpu, GpuContext):
+                    return await gpu._queue.bridge.call(partial(async_fn, *args, **options))
+        return await async_fn(*args, **options)
+
+    return cast(AsyncFn, call)
 
 
 def is_on_device(gpu: GpuContext, value: object) -> bool:
@@ -250,7 +267,7 @@ async def share(
         await stream.waits.synchronize()
     except BaseException as error:
         place = None  # or the table and its keys would last for as long as the error is kept
-        await leaving(error)
+        await leaving(error, stream.bridge)
         raise
     return sharing.collect(place, target)
 

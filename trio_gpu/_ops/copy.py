@@ -157,7 +157,7 @@ async def on_host(queue: OpQueue, read: Callable[[Any], HostArray], value: objec
         return read(value)
     workers = queue.resources.workers
     queue.check()
-    array = await workers.in_thread(workers.copy_limiter, read, value)
+    array = await queue.bridge.call(workers.in_thread, workers.copy_limiter, read, value)
     queue.check()
     return array
 
@@ -190,6 +190,10 @@ def _check_size(source: Any, out: Any) -> None:
 async def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> DeviceArray:
     if type(data) is np.ndarray and out is None:
         return await _upload(queue, account, data, layout_of(data.shape, data.dtype))
+    return await queue.bridge.call(_convert_to_device, queue, account, data, out)
+
+
+async def _convert_to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> DeviceArray:
     target = None if out is None else await borrow(queue, account, out, writable=True)
     if target is None or not (target._may_hide_fields() and target.size):
         return await _to_device(queue, account, data, target)
@@ -237,7 +241,8 @@ async def _upload(
     end = host_end_of(queue.device, source)
     if end.pinned is not None:
         await transfer.follow_copies_to(queue, [end])
-        out = await uninitialized(queue, account, layout) if out is None else out
+        if out is None:
+            out = await queue.bridge.call(uninitialized, queue, account, layout)
     if out is not None:
         await transfer.carry_out(queue, Copies([end], [], False, out._block, out._address))
         return out
@@ -273,7 +278,7 @@ async def to_host(stream: Stream, account: Account, array: Any, out: Any) -> Hos
         raise TypeError("to_host's `out` is on the host: copy on the device with to_device")
     target = out if out is None else await on_host(stream, host.as_target, out)
     if type(array) is not DeviceArray or array._device is not stream.device:
-        array = await borrow(stream, account, array)
+        array = await stream.bridge.call(borrow, stream, account, array)
     if target is None:
         target = np.empty(array._layout.shape, array.dtype)
         end = host_end_of(stream.device, target)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from traceback import walk_tb
 
-import trio
+from trio.lowlevel import in_trio_task
 
 from .. import _core, _runtime
-from .._runtime.errors import BrokenGpuError, check_in_trio
+from .._runtime.bridge import Bridge
+from .._runtime.errors import BrokenGpuError
 
 _OUR_FRAMES = frozenset({__package__, _runtime.__name__, _core.__name__})
 
@@ -19,11 +20,12 @@ def clear_frames(error: BaseException) -> None:
             frame.clear()
 
 
-async def leaving(error: BaseException) -> None:
+async def leaving(error: BaseException, bridge: Bridge) -> None:
     """Every error passes here on its way out of an async call."""
     clear_frames(error)
     if isinstance(error, BrokenGpuError):
         # The fault has cancelled the executor's body, so only shielded calls see it as an error.
-        await trio.lowlevel.checkpoint_if_cancelled()
+        # asyncio's body is cancelled some rounds later, and must not keep those from happening.
+        await (bridge.checkpoint_if_cancelled() if in_trio_task() else bridge.checkpoint())
     elif isinstance(error, RuntimeError):
-        check_in_trio()  # which says more than the call's first checkpoint did
+        bridge.check()  # which says more than the call's first checkpoint did

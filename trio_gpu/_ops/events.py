@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from trio.lowlevel import cancel_shielded_checkpoint
-
 from .._core.submission import Submission
 from .._errors import GpuMemoryError
 from .._runtime.stream import Stream
@@ -56,7 +54,7 @@ async def wait(stream: Stream, submission: Submission) -> None:
     stream.counters.checkpoints += 1
     ended = stream.poll(submission)
     await stream.waits.traced(
-        cancel_shielded_checkpoint() if ended else stream.waits.reach(submission)
+        stream.bridge.yield_now() if ended else stream.waits.reach(submission)
     )
 
 

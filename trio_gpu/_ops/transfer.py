@@ -28,17 +28,26 @@ async def carry_out(
     """`op` queues the copies, and perhaps more. Whatever this raises, no thread is left at work."""
     operand = copies if operand is None else operand
     if copies.uses_threads:
-        return await _with_threads(queue, copies, op, operand)
+        return await queue.bridge.call(_with_threads, queue, copies, op, operand)
     try:
         queue.enqueue_nowait(op, operand, copies.awaited)
         queued = True
     except trio.WouldBlock:
         queued = False
     if not queued:
-        await _enqueue(queue, copies, op, operand, copies.awaited)
+        await queue.bridge.call(_enqueue_and_wait, queue, copies, op, operand)
+    elif copies.awaited:
+        await queue.synchronize()
+    if copies.awaited:
+        copies.write_back()
+
+
+async def _enqueue_and_wait(
+    queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object
+) -> None:
+    await _enqueue(queue, copies, op, operand, copies.awaited)
     if copies.awaited:
         await queue.synchronize()
-        copies.write_back()
 
 
 async def _enqueue(

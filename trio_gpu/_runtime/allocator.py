@@ -178,7 +178,9 @@ class Allocator:
             account = passed.let_pass(account)
         self._leave(request)
         if span is None:
-            request.grant(self._open_reservation(request.nbytes, account, *request.waiter))
+            (task,) = request.waiter
+            assert isinstance(task, Task)
+            request.grant(self._open_reservation(request.nbytes, account, task))
         else:
             request.grant(Block(span, request.nbytes, account))
         return True

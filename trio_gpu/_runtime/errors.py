@@ -29,17 +29,14 @@ class NotReady(trio.WouldBlock):
 
 def other_thread() -> RuntimeError:
     return RuntimeError(
-        "this GpuContext belongs to a Trio run in another thread: open an executor in this one. "
+        "this GpuContext belongs to an event loop in another thread: open an executor in this one. "
         "Arrays can be shared between the two, and so can events, through `wait_event`."
     )
 
 
 def check_in_trio() -> None:
     if not trio.lowlevel.in_trio_task():
-        raise RuntimeError(
-            "only a Trio task can await this. From asyncio, go through trio_gpu.aio.open_portal, "
-            "as in `await portal.call(gpu.to_host, array)`."
-        ) from None
+        raise RuntimeError("only a Trio task can await this.") from None
 
 
 class Health:

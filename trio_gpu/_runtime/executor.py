@@ -20,6 +20,7 @@ from .._core.pool import SEGMENT
 from .._core.stream_state import StreamState
 from . import claims, growth
 from .allocator import Allocator
+from .bridge import Bridge
 from .errors import BrokenGpuError, Health
 from .loops import start_thread
 from .resources import Counters, Resources
@@ -58,7 +59,7 @@ async def open_device_state(choice: discovery.Choice, *, abandon: bool) -> Devic
             "no NVIDIA GPU was found, so kernels will run on the CPU device. To choose it without "
             "this warning, pass device='cpu' or set TRIO_GPU_DEVICE=cpu.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     return device
 
@@ -97,6 +98,7 @@ class Executor:
             staging=staging,
             pinned=pinned,
             claims=claims.of_this_run(),
+            bridge=Bridge.current(),
             counters=Counters(),
             tracer=tracer,
             open_stream=self.open_stream,

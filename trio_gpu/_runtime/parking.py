@@ -3,18 +3,28 @@
 This is Trio's `ParkingLot`, with a plain dictionary as the lot. A whole group can then be handed
 from one wait to another, and a parked task holds three objects fewer. That matters when there are
 100,000 of them, since every garbage collection visits them all.
+
+When Trio is a guest of asyncio, that loop's tasks can sleep in the same groups.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from types import MethodType, NoneType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import outcome
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, current_task, in_trio_task, reschedule, wait_task_rescheduled
 
-Group = dict[Task, None]
+from .bridge import Bridge
+
+
+class AsyncioTask(Protocol):
+    def wake(self, error: BaseException | None = None) -> None: ...
+
+
+Sleeper = Task | AsyncioTask
+Group = dict[Sleeper, None]
 
 
 class _Nothing(outcome.Outcome[None]):
@@ -42,6 +52,8 @@ def _leave(task: Task, raise_cancel: object) -> Abort:
 
 def park(group: Group) -> Awaitable[None]:
     """The caller must await the result at once. If it is cancelled, it leaves the group."""
+    if not in_trio_task():
+        return Bridge.current().park(group)
     task = current_task()
     group[task] = None
     task.custom_sleep_data = group
@@ -50,11 +62,17 @@ def park(group: Group) -> Awaitable[None]:
 
 def wake_all(group: Group) -> None:
     for task in group:
-        reschedule(task, _NOTHING)
+        if isinstance(task, Task):
+            reschedule(task, _NOTHING)
+        else:
+            task.wake()
     group.clear()
 
 
 def fail_all(group: Group, make_error: Callable[[], BaseException]) -> None:
     for task in group:
-        reschedule(task, outcome.Error(make_error()))
+        if isinstance(task, Task):
+            reschedule(task, outcome.Error(make_error()))
+        else:
+            task.wake(make_error())
     group.clear()

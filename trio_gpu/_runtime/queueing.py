@@ -64,6 +64,7 @@ class OpQueue(ABC):
     def __init__(self, resources: Resources, name: str, counters: Counters) -> None:
         self.resources, self.device, self.name = resources, resources.device, name
         self.lock, self.claims, self.counters = resources.device.lock, resources.claims, counters
+        self.bridge = resources.bridge
 
     def _use(self, entrance: Entrance) -> None:
         """Its calls become this queue's own, with no Python in between."""

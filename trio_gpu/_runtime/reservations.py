@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextvars import ContextVar
 
 from trio import Nursery
 from trio.lowlevel import Task, current_task
 
 from .._core.blocks import Account
+
+#: asyncio has no tree of tasks, but one that is started inside a fork's block inherits this.
+_around_asyncio_task: ContextVar[tuple[Account, ...]] = ContextVar("trio_gpu forks", default=())
+
+
+def note_entered_by_asyncio(account: Account) -> None:
+    still_open = [each for each in _around_asyncio_task.get() if each.reserved]
+    _around_asyncio_task.set((*still_open, account))
 
 
 class Reservations:
@@ -51,7 +60,8 @@ class Reservations:
         """The current task is about to wait for memory. Returns what to `unblock` afterwards."""
         if not self._holders:
             return set()
-        blocked = {each for each in account.lineage() if each in self._holders}
+        around = (*account.lineage(), *_around_asyncio_task.get())
+        blocked = {each for each in around if each in self._holders}
         task: Task | None = current_task()
         nursery: Nursery | None = None
         while task is not None:

@@ -10,6 +10,7 @@ from .._backends.interface import StreamPool
 from .._core.device_state import DeviceState
 from .._core.limits import Limits
 from .allocator import Allocator
+from .bridge import Bridge
 from .claims import Claims
 from .errors import Health
 from .roster import Roster
@@ -48,6 +49,7 @@ class Resources:
     staging: Allocator
     pinned: Allocator
     claims: Claims
+    bridge: Bridge
     counters: Counters
     tracer: Tracer | None
     #: Gives another `Stream`, as `Executor.open_stream` does.

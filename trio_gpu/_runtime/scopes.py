@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, NoReturn, TypeVar
@@ -57,7 +58,8 @@ def _urgency(error: BaseException) -> int:
 def _interrupted(error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(KeyboardInterrupt) is not None
-    return isinstance(error, KeyboardInterrupt)
+    # Trio would cancel the wait too, but asyncio cancels a task only once.
+    return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
 
 
 async def wait_at_exit(

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+import contextlib
+from collections.abc import Awaitable, Iterator
 from time import perf_counter
 from typing import Literal
 
-from trio.lowlevel import Task, current_task, in_trio_task
+from trio.lowlevel import RunVar, Task
 
 from .._backends import records
 from .._core.dependencies import Callback
 from .._core.device_state import DeviceState
 from .._errors import GpuMemoryError
 from .._timeline.spans import Recording, Span
+from .bridge import Bridge
 
 _COPIES = {
     records.UPLOAD: "upload",
@@ -23,16 +25,36 @@ _COPIES = {
 }
 
 
+#: The recordings of this run's open executors.
+_recordings = RunVar[tuple[Recording, ...]]("trio_gpu timelines", ())
+
+
+def note_batch(label: str, start: float, end: float) -> None:
+    """A batcher has no executor, so its batches are shown in every timeline that is recording."""
+    for recording in dict.fromkeys(_recordings.get()):
+        recording.add(Span("batch", label, "batches", "", 0, start, end))
+
+
 class Tracer:
     def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+        self.recording, self.bridge = recording, Bridge.current()
+
+    @contextlib.contextmanager
+    def showing_batches(self) -> Iterator[None]:
+        _recordings.set((*_recordings.get(), self.recording))
+        try:
+            yield
+        finally:
+            others = list(_recordings.get())
+            others.remove(self.recording)
+            _recordings.set(tuple(others))
 
     async def wait(self, context: str, waiting: Awaitable[None]) -> None:
-        start, task = perf_counter(), current_task()
+        start, task = perf_counter(), self.bridge.caller()
         try:
             await waiting
         finally:
-            span = Span("wait", "wait", context, task.name, id(task), start, perf_counter())
+            span = Span("wait", "wait", context, *task, start, perf_counter())
             self.recording.add(span)
 
     def sync(self, context: str, start: float, waiters: int) -> None:
@@ -45,6 +67,7 @@ class StreamTimer:
 
     def __init__(self, tracer: Tracer, device: DeviceState, context: str) -> None:
         self._add, self._device, self._context = tracer.recording.add, device, context
+        self._bridge = tracer.bridge
         #: The task that last asked for work. A copy that tasks share is shown as that one's.
         self._task = "", 0
         self._waiting_task: Task | None = None
@@ -61,9 +84,7 @@ class StreamTimer:
             return [record]
         kind, label = self._describe(record)
         if by_caller:
-            # asyncio may call `launch_nowait`.
-            task = self._waiting_task or (current_task() if in_trio_task() else None)
-            self._task = ("outside Trio", 0) if task is None else (task.name, id(task))
+            self._task = self._bridge.caller(self._waiting_task)
             self._add(Span("call", label, self._context, *self._task, asked, perf_counter()))
         owner = self._task
         callbacks.append(

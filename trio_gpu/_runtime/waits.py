@@ -12,8 +12,6 @@ from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Protocol
 
-from trio.lowlevel import Task, cancel_shielded_checkpoint, checkpoint
-
 from .._core.coalescer import QUIET_TICKS, Coalescer
 from .._core.poller import Watch
 from .._core.stream_state import Status, StreamState
@@ -73,7 +71,7 @@ class Waits:
         """`wake` has the stream stepped, from any thread."""
         self._owner, self._state, self._resources, self._wake = owner, state, resources, wake
         self._door, self._counters = door, resources.counters
-        self.coalescer: Coalescer[Task] = Coalescer()
+        self.coalescer: Coalescer[parking.Sleeper] = Coalescer()
         self._syncs: dict[int, _Sync] = {}
         #: Their numbers, as a heap.
         self.numbers: list[int] = []
@@ -127,7 +125,7 @@ class Waits:
         """Be the background task for a few rounds. That saves the two rounds of waking it and of
         being woken, which are half of what a lone wait costs.
         """
-        owner, door = self._owner, self._door
+        owner, door, bridge = self._owner, self._door, self._resources.bridge
         submission, calls = door.record(), door.calls
         self.alone = self._alone_may_join = True
         try:
@@ -136,13 +134,13 @@ class Waits:
             quiet_rounds = 1 if calls == self._calls_at_release + 1 else QUIET_TICKS
             while quiet_rounds and door.calls == calls:
                 quiet_rounds -= 1
-                await cancel_shielded_checkpoint()
+                await bridge.yield_now()
             joined = door.calls != calls
             if not joined:
                 polls = _POLLS_BESIDE_WORKERS if self._resources.workers.running else _POLLS_ALONE
                 while not owner.poll(submission) and polls:
                     polls -= 1
-                    await checkpoint()
+                    await bridge.checkpoint()
         finally:
             self.alone = False
         if joined and self._alone_may_join and self._state.status is Status.OPEN:

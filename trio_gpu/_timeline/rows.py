@@ -11,11 +11,13 @@ from typing import Literal, NamedTuple
 from .labels import LONGEST_NAME
 from .spans import Section, Span
 
-Group = Literal["task", "sync", "device"]
+Group = Literal["task", "batch", "sync", "device"]
 
 _GROUPS: dict[str, Group] = {
     "call": "task",
     "wait": "task",
+    "function": "task",
+    "batch": "batch",
     "sync": "sync",
     "kernel": "device",
     "copy": "device",
@@ -23,6 +25,7 @@ _GROUPS: dict[str, Group] = {
 #: The most rows that a drawing gives each group, and what it calls those that share the last one.
 _ROOM: dict[Group, tuple[int, str]] = {
     "task": (8, "tasks"),
+    "batch": (1, "batchers"),
     "sync": (3, "contexts' syncs"),
     "device": (6, "contexts"),
 }
@@ -36,7 +39,7 @@ class Row(NamedTuple):
 
 
 def every_row(section: Section) -> list[Row]:
-    """A row for each task, then for each context's syncs, then for each context's device work."""
+    """A row for each task, one for batches, and two for each context: syncs, and device work."""
     found: dict[Group, dict[object, Row]] = {group: {} for group in _ROOM}
     for span in sorted(section.spans, key=_start):
         group = _GROUPS[span.kind]

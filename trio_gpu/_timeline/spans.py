@@ -9,12 +9,13 @@ MOST_SPANS = 100_000
 
 
 class Span(NamedTuple):
-    #: On the host: a task queueing work, a task waiting, a real sync. On the device: the rest.
-    kind: Literal["call", "wait", "sync", "kernel", "copy"]
+    #: On the device: a kernel or a copy. On the host: a task queueing work, a task waiting, the
+    #: function of a `run_sync`, a real sync, or a batcher's batch.
+    kind: Literal["call", "wait", "function", "sync", "batch", "kernel", "copy"]
     label: str
     context: str
     task_name: str
-    #: Tells tasks of one name apart. A sync has no task.
+    #: Tells tasks of one name apart. A sync or a batch has no task.
     task_id: int
     #: Seconds, by `time.perf_counter`.
     start: float

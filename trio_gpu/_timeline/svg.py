@@ -25,7 +25,8 @@ _STYLE = """
 text { font-family: "Segoe UI", Helvetica, Arial, sans-serif; font-size: 12px; fill: #1f2328 }
 .card { fill: #ffffff; stroke: #d1d9e0 } .band { fill: #f3f5f8 } .grid { stroke: #dfe4ea }
 .title { font-size: 15px; font-weight: 600 } .side { font-weight: 600 } .quiet { fill: #59636e }
-.label { font-size: 11px } .on-kernel { fill: #ffffff } .on-sync { fill: #1f2328 }
+.label { font-size: 11px } .on-kernel, .on-function, .on-batch { fill: #ffffff }
+.on-sync { fill: #1f2328 }
 .wait { fill-opacity: .16 } .copy { fill-opacity: .55 } .sync { fill: #f2b632 }
 .release { stroke: #c98a00; stroke-dasharray: 3 3 }
 @media (prefers-color-scheme: dark) {
@@ -96,7 +97,7 @@ class _Picture:
         for index, row in enumerate(rows):
             y = top + 6 + index * _ROW
             self._text(_NAMES, y + 13, shortened(row.name, 24), "quiet")
-            for kind in ("wait", "call", "sync", "copy", "kernel"):
+            for kind in ("wait", "call", "function", "batch", "sync", "copy", "kernel"):
                 spans = (span for span in row.spans if span.kind == kind)
                 for bar in bars(spans, origin, self._scale, 3):
                     self._add_bar(bar, y)

@@ -13,8 +13,18 @@ _NAME = 24
 _CELLS = 50
 _TABLE_NAME = 44
 #: Later kinds are drawn over earlier ones.
-_MARKS = {"wait": "·", "call": "▌", "sync": "═", "copy": "░", "kernel": "█"}
+_MARKS = {
+    "wait": "·",
+    "call": "▌",
+    "function": "▓",
+    "batch": "▒",
+    "sync": "═",
+    "copy": "░",
+    "kernel": "█",
+}
 _LEGEND = "▌ queueing   · waiting   ═╡ real sync   ░ copy   █ kernel"
+#: These are in the legend only if there are any.
+_RARE = {"function": "   ▓ run_sync", "batch": "   ▒ batch"}
 
 
 def draw(sections: Sequence[Section]) -> str:
@@ -33,7 +43,8 @@ def draw(sections: Sequence[Section]) -> str:
             lines.append(note)
     if any(section.spans for section in sections):
         lines.append(f"{'':{4 + _NAME}}0{seconds(duration):>{_CELLS + 1}}")
-        lines.append(f"    {_LEGEND}")
+        kinds = {span.kind for section in sections for span in section.spans}
+        lines.append(f"    {_LEGEND}" + "".join(_RARE[kind] for kind in _RARE if kind in kinds))
     for section in sections:
         lines += _table(section)
     return "\n".join(lines)
@@ -63,7 +74,7 @@ def _lane(row: Row, origin: float, scale: float) -> str:
             cells[left:right] = mark * (right - left)
             if kind == "sync":
                 cells[right - 1] = "╡"
-            elif kind == "kernel" and bar.count == 1 and right - left > 2:
+            elif kind in ("kernel", "function", "batch") and bar.count == 1 and right - left > 2:
                 if follows:
                     cells[left] = "▐"  # a gap, to tell it from the one before
                 label = f" {printable(bar.first.label)} "

@@ -1,4 +1,4 @@
-"""Adding up the device's time, for each kernel and each copy."""
+"""Adding up the time of each kernel, copy and function, and of the batches."""
 
 from __future__ import annotations
 
@@ -21,19 +21,10 @@ class Total(NamedTuple):
 
 
 def totals(section: Section) -> list[Total]:
-    """The kernels and then the copies, each with those that took most time first."""
-    found: dict[str, dict[str, list[float]]] = {
-        "kernel": defaultdict(list),
-        "copy": defaultdict(list),
-    }
+    """The kernels, copies, functions and batches, each with those that took most time first."""
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for span in section.spans:
-        if span.kind in found:
-            found[span.kind][span.label].append(span.end - span.start)
-
-    kernels = _by_time(Total("kernel", *each) for each in found["kernel"].items())
-    if len(kernels) > _MOST_KERNELS:
-        rest = kernels[_MOST_KERNELS - 1 :]
-        kernels[_MOST_KERNELS - 1 :] = [_merged(rest, f"{len(rest):,} more kernels")]
+        found[span.kind][span.label].append(span.end - span.start)
 
     # A copy's label is a word, such as "upload", and then its size.
     by_word: dict[str, list[Total]] = defaultdict(list)
@@ -43,7 +34,18 @@ def totals(section: Section) -> list[Total]:
     for word, sizes in by_word.items():
         few = len(sizes) <= _MOST_SIZES
         copies += sizes if few else [_merged(sizes, f"{word}, {len(sizes):,} sizes")]
-    return kernels + _by_time(copies)
+    batches = [time for times in found["batch"].values() for time in times]
+    on_host = _longest("function", found["function"])
+    on_host += [Total("batch", "batches", batches)] if batches else []
+    return _longest("kernel", found["kernel"]) + _by_time(copies) + on_host
+
+
+def _longest(kind: str, times: dict[str, list[float]]) -> list[Total]:
+    rows = _by_time(Total(kind, *each) for each in times.items())
+    if len(rows) > _MOST_KERNELS:
+        rest = rows[_MOST_KERNELS - 1 :]
+        rows[_MOST_KERNELS - 1 :] = [_merged(rest, f"{len(rest):,} more {kind}s")]
+    return rows
 
 
 def _by_time(rows: Iterable[Total]) -> list[Total]:

@@ -1,5 +1,5 @@
-"""Use trio_gpu from an asyncio program, with Trio as a guest of its event loop."""
+"""Run Trio code from an asyncio program. trio_gpu's own calls need none of this."""
 
-from ._portal import Portal, open_portal
+from .._asyncio.portal import Portal, open_portal
 
 __all__ = ["Portal", "open_portal"]

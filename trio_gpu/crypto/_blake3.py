@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import DeviceArray, GpuContext
+from .._api import library
 from . import _shared
 from ._blake3_flow import hash_batches
 from ._blake3_launches import Batch, Mode
@@ -38,6 +39,7 @@ ALONE_BYTES = 4 << 20
 _PLAIN = Mode()
 
 
+@library.from_either_library
 async def blake3(gpu: GpuContext, data: object, *, key: object = None) -> bytes:
     """The 32-byte BLAKE3 digest of `data`, on the host or the device: what `b3sum` prints.
 
@@ -66,6 +68,7 @@ async def blake3_many(
 async def blake3_many(
     gpu: GpuContext, messages: object, *, key: object = None, offsets: object = None, out: object
 ) -> Any: ...
+@library.from_either_library
 async def blake3_many(
     gpu: GpuContext,
     messages: Any,

@@ -47,6 +47,7 @@ class Cobblestone:
             )
         self._context = flatten(host_view(context, "context")).tobytes()
 
+    @library.from_either_library
     async def encrypt(self, gpu: GpuContext, data: object, *, out: object = None) -> Any:
         """The sealed message, which for n bytes of `data` has `n + 72 + 16 * (n // 16384)`.
 
@@ -63,6 +64,7 @@ class Cobblestone:
         await encrypt(gpu, Job(keys, source, target, size, range(size)))
         return result
 
+    @library.from_either_library
     async def decrypt(
         self,
         gpu: GpuContext,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .. import GpuContext
 
 
+@library.from_either_library
 async def aes_ctr(
     gpu: GpuContext, key: object, counter: object, data: object, *, out: object = None
 ) -> Any:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._api import library
 from . import _shared
 from ._aes import Key, read_data_and_out
 from ._gcm_batches import run_batch
@@ -60,6 +61,7 @@ class AESGCM:
     def __init__(self, key: object) -> None:
         self._key = Key(key)
 
+    @library.from_either_library
     async def encrypt(
         self,
         gpu: GpuContext,
@@ -77,6 +79,7 @@ class AESGCM:
         """
         return await self._one(gpu, nonce, data, associated_data, out, TAG_BYTES)
 
+    @library.from_either_library
     async def decrypt(
         self,
         gpu: GpuContext,
@@ -93,6 +96,7 @@ class AESGCM:
         """
         return await self._one(gpu, nonce, data, associated_data, out, -TAG_BYTES)
 
+    @library.from_either_library
     async def encrypt_many(
         self,
         gpu: GpuContext,
@@ -110,6 +114,7 @@ class AESGCM:
         """
         return await self._many(gpu, nonces, messages, associated_data, out, TAG_BYTES)
 
+    @library.from_either_library
     async def decrypt_many(
         self,
         gpu: GpuContext,

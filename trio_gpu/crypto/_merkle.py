@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _LEAF = Scheme(tag=LEAF_TAG)
 
 
+@library.from_either_library
 async def merkle_root(gpu: GpuContext, data: object, chunk_size: int = 4096) -> bytes:
     """A 32-byte fingerprint of `data`, computed in parallel: the root of a SHA-256 Merkle tree.
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from .._api import library
 from . import _shared
 from ._digests import PLAIN, Scheme, as_state, hash_batch, hash_one, read_digests_out
 from ._inputs import (
@@ -38,6 +39,7 @@ _ALTERNATIVES = (
 )
 
 
+@library.from_either_library
 async def sha256(gpu: GpuContext, data: object) -> bytes:
     """The SHA-256 digest of one message, on the host or the device.
 
@@ -61,6 +63,7 @@ async def sha256_many(
 async def sha256_many(
     gpu: GpuContext, messages: object, *, offsets: object = None, out: object
 ) -> Any: ...
+@library.from_either_library
 async def sha256_many(
     gpu: GpuContext, messages: object, *, offsets: object = None, out: object = None
 ) -> Any:
@@ -79,6 +82,7 @@ async def sha256_chunks(
 ) -> NDArray[np.uint8]: ...
 @overload
 async def sha256_chunks(gpu: GpuContext, data: object, chunk_size: int, *, out: object) -> Any: ...
+@library.from_either_library
 async def sha256_chunks(
     gpu: GpuContext, data: object, chunk_size: int, *, out: object = None
 ) -> Any:
@@ -94,6 +98,7 @@ async def hmac_sha256_many(
 async def hmac_sha256_many(
     gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object
 ) -> Any: ...
+@library.from_either_library
 async def hmac_sha256_many(
     gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object = None
 ) -> Any:

@@ -1,27 +1,29 @@
-"""A portal's block, which has two halves: the asyncio body, and a Trio task inside the manager.
+"""A block under asyncio, which has two halves: the body, and a Trio task inside the manager.
 
 Whichever half stops first stops the other.
 
 - The body ends. Its exception is raised inside the manager, and its cancellation cancels the Trio
   task. What comes out of the manager comes out of `async with`.
 - The manager cancels its own body, as an executor does at a fault. The asyncio task is cancelled in
-  turn, in the way that a `TaskGroup` does it. The manager's exit does not wait for that task, whose
-  clean-up may itself be waiting for calls that need to know how the manager ended.
+  turn, in the way that a `TaskGroup` does it. In a portal, the manager's exit does not wait for
+  that task, whose clean-up may be waiting for calls that need to know how the manager ended.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import trio
 
+from .._runtime.bridge import Bridge
 from .._runtime.errors import BrokenGpuError
 from .._runtime.scopes import Uninterrupted
-from . import _guest
-from ._calls import Call, Calls
+from . import guest
+from .calls import Calls, shielded_from_anyio
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,11 +43,60 @@ def open_portal(manager: AbstractAsyncContextManager[T]) -> AbstractAsyncContext
     return Uninterrupted(_Block(manager), "open_portal")
 
 
+def either_library(
+    manager: AbstractAsyncContextManager[T], opener: str
+) -> AbstractAsyncContextManager[T]:
+    """Trio's `manager`, for a task of either library. `opener` is the function that made it."""
+    return Uninterrupted(_EitherLibrary(manager, opener), opener)
+
+
+class _EitherLibrary(AbstractAsyncContextManager[T]):
+    def __init__(self, manager: AbstractAsyncContextManager[T], opener: str) -> None:
+        self._manager, self._opener = manager, opener
+        self._entered: AbstractAsyncContextManager[Any] | None = None
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> T:
+        if self._entered is not None:
+            raise RuntimeError(f"this is entered only once: call {self._opener} again")
+        if trio.lowlevel.in_trio_task():
+            self._entered = self._manager
+            return await self._manager.__aenter__()
+        if asyncio._get_running_loop() is None:
+            raise RuntimeError(f"{self._opener} needs a task of Trio or of asyncio")
+        self._entered = block = _Block(self._for_caller(_asyncio_task(self._opener)))
+        return (await block.__aenter__()).value
+
+    @asynccontextmanager
+    async def _for_caller(self, caller: asyncio.Task[Any]) -> AsyncIterator[T]:
+        bridge, task = Bridge.current(), trio.lowlevel.current_task()
+        assert isinstance(bridge, guest.GuestBridge)
+        bridge.calls.callers[task] = caller
+        try:
+            async with self._manager as value:
+                try:
+                    yield value
+                finally:
+                    # As in Trio, a manager that has cancelled its body is left after that body.
+                    assert isinstance(self._entered, _Block)
+                    with trio.CancelScope(shield=True):
+                        await self._entered.body_ended.wait()
+                        # With that, a call that has been made has had two rounds to arrive.
+                        await trio.lowlevel.checkpoint()
+        finally:
+            del bridge.calls.callers[task]
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *error: Any) -> bool | None:
+        assert self._entered is not None
+        return await self._entered.__aexit__(*error)
+
+
 class Portal(Generic[T]):
     """The way from asyncio tasks to Trio's functions, shared by any number of tasks of one loop."""
 
     def __init__(self, value: T, block: _Block[T]) -> None:
-        #: What the manager yielded. Its async methods are for `call`, and cannot be awaited here.
+        #: What the manager yielded.
         self.value = value
         self._block = block
 
@@ -63,18 +114,16 @@ class Portal(Generic[T]):
                 f"portal.call(gpu.to_host, array), not {async_fn!r}"
             )
         task = _asyncio_task("portal.call")
-        if (loop := task.get_loop()) is not block.loop:
+        if task.get_loop() is not block.loop:
             raise RuntimeError(
                 "this portal belongs to another asyncio loop: open one in this loop, or use "
                 "asyncio.run_coroutine_threadsafe"
             )
-        call = Call(loop=loop)
-        block.calls.start(call, async_fn, args, task.get_name())
         try:
-            result: R = await call
+            result: R = await block.calls.call(task, async_fn, args)
             return result
         finally:
-            del call, task  # or an error, its traceback and the arrays in it would form a cycle
+            del task  # or an error, its traceback and the arrays in it would form a cycle
 
 
 def _asyncio_task(what: str) -> asyncio.Task[Any]:
@@ -100,7 +149,7 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
         self.loop: asyncio.AbstractEventLoop | None = None
         #: Whether one half has ended, so that it is known what a call should raise.
         self.refuses = False
-        self._scope = trio.CancelScope()
+        self._scope, self.body_ended = trio.CancelScope(), trio.Event()
         #: `_entered` is also set if entering fails.
         self._entered, self._ended = asyncio.Event(), asyncio.Event()
         self._portal: Portal[T] | None = None
@@ -179,10 +228,11 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
         if self.loop is not None:
             raise RuntimeError("a portal is entered only once: call open_portal again")
         self.loop = host.get_loop()
-        await _guest.start_task(self._run, self._end)
+        await guest.start_task(self._run, self._end)
         try:
             await self._entered.wait()
-            if self._ended_first:
+            if self._ended_first and not self._ended.is_set():
+                self.body_ended.set()
                 await self._ended.wait()
         except BaseException as error:
             await self._leave(error)
@@ -209,12 +259,15 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
         cancelled = error if isinstance(error, asyncio.CancelledError | GeneratorExit) else None
         if cancelled is None:
             self._body_error = error
-        elif not self._ended.is_set():
-            self._scope.cancel()
+        if not self._ended.is_set():
+            self.body_ended.set()
+            if cancelled is not None:
+                self._scope.cancel()
         self.calls.close()
         while not self._ended.is_set():
             try:
-                await self._ended.wait()
+                with contextlib.nullcontext() if cancelled is None else shielded_from_anyio():
+                    await self._ended.wait()
             except asyncio.CancelledError as another:
                 cancelled = cancelled or another
                 if not self._ended.is_set():

@@ -1,4 +1,4 @@
-"""Signals stay the asyncio program's, but their handlers are kept out of Trio's rounds.
+"""Signals stay the asyncio program's, but their handlers are kept out of our code and Trio's.
 
 Python's handler for Ctrl-C raises wherever the thread happens to be. So does that of `asyncio.run`
 from the second press on, and so does a handler for SIGTERM that calls `sys.exit`. In the middle of
@@ -9,17 +9,16 @@ to its main task, which would take it away from the asyncio program.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 
 _Handler = Callable[[int, FrameType | None], object]
 
 
 def _inside_this_package(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__package__") != __package__:
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith("trio_gpu."):
         frame = frame.f_back
     return frame is not None
 
@@ -42,21 +41,38 @@ class _Deferring:
         self.handler(number, None)
 
 
-@contextlib.contextmanager
-def deferred_signals(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+class DeferredSignals:
     """A SIGINT or SIGTERM that arrives in a round is handled in a callback of its own."""
-    ours = {}
-    if threading.current_thread() is threading.main_thread():
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._ours: dict[int, _Deferring] = {}
+        self.take_over()
+
+    def take_over(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
         for number in (signal.SIGINT, signal.SIGTERM):
             handler = signal.getsignal(number)
+            if not callable(handler) or isinstance(handler, _Deferring):
+                continue
             # uvloop's own handler only notes the signal, and a late note would count as another.
-            if callable(handler) and getattr(handler, "__self__", None) is not loop:
-                ours[number] = _Deferring(handler, loop)
-                signal.signal(number, ours[number])
-    try:
-        yield
-    finally:
-        for number, deferring in ours.items():
-            installed: object = signal.getsignal(number)
-            if installed is deferring:  # or else the program has set another since
-                signal.signal(number, deferring.handler)
+            if getattr(handler, "__self__", None) is self._loop:
+                continue
+            # `asyncio.Runner.run` takes its handler out when its task is done, if it finds it.
+            if (task := getattr(handler, "keywords", {}).get("main_task")) is not None:
+                if task.done():
+                    continue
+                task.add_done_callback(lambda _, number=number: self._give_back(number))
+            self._ours[number] = _Deferring(handler, self._loop)
+            signal.signal(number, self._ours[number])
+
+    def _give_back(self, number: int) -> None:
+        deferring = self._ours.pop(number, None)
+        installed: object = signal.getsignal(number)
+        if deferring is not None and installed is deferring:  # or the program has set another since
+            signal.signal(number, deferring.handler)
+
+    def close(self) -> None:
+        for number in list(self._ours):
+            self._give_back(number)

@@ -1,0 +1,55 @@
+"""How a call gets from its caller's task to Trio. See `trio_gpu._asyncio` for the whole picture."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+from trio.lowlevel import RunVar, Task, current_task, in_trio_task
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class Bridge:
+    """This one serves a run that has only Trio's tasks. A guest of asyncio has a subclass."""
+
+    def __init__(self) -> None:
+        self.checkpoint: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
+        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]]
+        self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        #: An asyncio task can still be cancelled in it.
+        self.yield_now: Callable[[], Awaitable[None]] = trio.lowlevel.cancel_shielded_checkpoint
+
+    @staticmethod
+    def current() -> Bridge:
+        return of_this_run.get()
+
+    def call(self, async_fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> Awaitable[T]:
+        """`async_fn(*args)`, in a Trio task: the caller's own, if it is one."""
+        self.check()
+        return async_fn(*args)
+
+    def check(self) -> None:
+        """Raise unless the current task may make calls."""
+        if not in_trio_task():
+            raise RuntimeError(
+                "this was opened in a Trio run, and only that run's tasks can await it. For "
+                "asyncio tasks, open it in an asyncio task of their loop."
+            ) from None
+
+    def caller(self, task: Task | None = None) -> tuple[str, int]:
+        """The name and the identity of whoever made the call that this task is at work on."""
+        if task is None and not in_trio_task():
+            return "no task", 0
+        task = task or current_task()
+        return task.name, id(task)
+
+    def park(self, group: dict[Any, None]) -> Awaitable[None]:
+        """`parking.park`, for an asyncio task."""
+        self.check()
+        raise NotImplementedError
+
+
+of_this_run = RunVar("trio_gpu bridge", Bridge())
