@@ -22,7 +22,7 @@ from .harness import Report, check
 
 #: A full batch takes this many seconds, and holds this many items of the mean weight.
 FULL, ITEMS = 0.1, 16
-LOADS = (1.2, 3, 10)
+LOADS, UNSEEN_LOADS = (1.2, 3, 10), (2, 4, 10)
 
 
 class Scene(NamedTuple):
@@ -40,6 +40,8 @@ class Scene(NamedTuple):
     concurrency: int = 1
     #: `max_size` is this many times what a full batch holds.
     excess: int = 1
+    #: Whether the timeouts are Trio's, or hidden from the batcher, as `asyncio.timeout` is.
+    seen: bool = True
 
 
 def mixed(rng):
@@ -62,6 +64,11 @@ SCENES = {
     "a first batch of 3 s": Scene(mixed, first_batch=3.0),
     "two batches at once": Scene(mixed, concurrency=2),
 }
+UNSEEN = {name: scene._replace(seen=False) for name, scene in SCENES.items()} | {
+    "one in 10 hangs up at random": Scene(
+        lambda rng: 1.0 if rng.random() < 0.9 else rng.expovariate(2), seen=False
+    ),
+}
 
 
 class Outcome(NamedTuple):
@@ -69,6 +76,11 @@ class Outcome(NamedTuple):
     share: float
     #: The longest wait of an item with no deadline.
     longest_wait: float
+
+
+async def cancel_after(seconds, scope):
+    await trio.sleep(seconds)
+    scope.cancel()
 
 
 async def _play(scene, load, seconds, seed):
@@ -90,7 +102,9 @@ async def _play(scene, load, seconds, seed):
 
     async def request(number, weight, patience):
         start = trio.current_time()
-        with trio.move_on_after(patience):
+        with trio.move_on_after(patience if scene.seen else math.inf) as scope:
+            if not scene.seen and patience < math.inf:
+                nursery.start_soon(cancel_after, patience, scope)
             check(await batcher.submit((number, weight)) == number, "an item's own answer")
             if begin < trio.current_time() <= end:
                 answered.append(weight)
@@ -125,8 +139,8 @@ def play(scene, load, seconds, seed=0):
     return trio.run(_play, scene, load, seconds, seed, clock=clock)
 
 
-def percent_on_time(name, load, quick):
-    return 100 * play(SCENES[name], load, 1 if quick else 24 / load).share
+def percent_on_time(name, seen, load, quick):
+    return 100 * play((SCENES if seen else UNSEEN)[name], load, 1 if quick else 24 / load).share
 
 
 async def measure(gpu, report, quick):
@@ -134,15 +148,17 @@ async def measure(gpu, report, quick):
     cores, spawn = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1 if quick else cores, spawn) as pool:
         plays = {
-            name: [pool.submit(percent_on_time, name, load, quick) for load in LOADS]
-            for name in list(SCENES)[: 1 if quick else None]
+            (name, seen): {
+                load: pool.submit(percent_on_time, name, seen, load, quick) for load in loads
+            }
+            for scenes, seen, loads in ((SCENES, True, LOADS), (UNSEEN, False, UNSEEN_LOADS))
+            for name in list(scenes)[: 1 if quick else None]
         }
-    for name, futures in plays.items():
-        shares = [future.result() for future in futures]
-        note = ", ".join(
-            f"{share:.0f}% at {load}x" for share, load in zip(shares, LOADS, strict=True)
-        )
-        report.add(name, min(shares), "%", 90, note)
+    for (name, seen), futures in plays.items():
+        shares = {load: future.result() for load, future in futures.items()}
+        note = ", ".join(f"{share:.0f}% at {load}x" for load, share in shares.items())
+        label = name if seen else f"unseen: {name}"
+        report.add(label, min(shares.values()), "%", 90 if seen else 80, note)
 
 
 if __name__ == "__main__":

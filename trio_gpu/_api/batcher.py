@@ -36,6 +36,8 @@ Result = TypeVar("Result")
 _BatchFn = Callable[[list[Item]], Awaitable[Sequence[Result | BaseException]]]
 
 _logger = logging.getLogger("trio_gpu")
+#: The loop's timers count whole milliseconds, so we spend a shorter wait going round the loop.
+_SHORTEST_SLEEP = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +90,6 @@ class Batcher(Generic[Item, Result]):
         self,
         async_fn: _BatchFn[Item, Result],
         queue: BatchQueue[_Submitter[Item]],
-        concurrency: int,
         weight: Callable[[Item], float] | None,
         split_on_error: bool,
         on_batch: Callable[[BatchReport], object] | None,
@@ -101,9 +102,8 @@ class Batcher(Generic[Item, Result]):
         #: Halves of failed batches. They go before the queue, and in order, so that the half that
         #: is sound does not wait for the search in the other.
         self._halves: deque[list[Entry[_Submitter[Item]]]] = deque()
-        self._concurrency = concurrency
         #: Runners are started as they are needed. Those with no batch wait in the lot.
-        self._runners, self._busy_runners = 1, 0
+        self._runners = 1
         self._idle = trio.lowlevel.ParkingLot()
         self._batches = self._answered = self._abandoned = self._refused = self._failed = 0
         self._thread: int | None = None
@@ -139,6 +139,7 @@ class Batcher(Generic[Item, Result]):
             self._idle.unpark()
 
         def leave(raise_cancel: RaiseCancelT) -> Abort:
+            queue.note_departure(entry, trio.current_time())
             if not abandon_on_cancel and self._running.get(entry):
                 entry.value.raise_cancel = raise_cancel
                 return Abort.FAILED
@@ -193,15 +194,13 @@ class Batcher(Generic[Item, Result]):
         queue = self._queue
         while queue.count or self._halves or not self._closed:
             await self._gather()
-            while batch := self._take():
-                self._busy_runners += 1
-                if self._busy_runners == self._runners < self._concurrency:
+            while batch := await self._take():
+                if len(queue.running) == self._runners < queue.concurrency:
                     self._runners += 1
                     nursery.start_soon(self._run_batches, nursery, name="trio_gpu batcher")
                 if queue.count or self._halves:
                     self._idle.unpark()
                 self._finish(batch, await self._call(batch))
-                self._busy_runners -= 1
                 await trio.lowlevel.checkpoint_if_cancelled()
                 if queue.count or self._halves:
                     # Those who have just been answered may want to be in the next one too.
@@ -219,11 +218,25 @@ class Batcher(Generic[Item, Result]):
                 break
         await trio.lowlevel.checkpoint_if_cancelled()
 
-    def _take(self) -> Batch[_Submitter[Item]] | None:
-        while self._halves:
-            if half := [entry for entry in self._halves.popleft() if entry in self._running]:
-                return self._queue.retake(half, trio.current_time())
-        return self._queue.take(trio.current_time()) if self._queue.count else None
+    async def _take(self) -> Batch[_Submitter[Item]] | None:
+        queue, before = self._queue, -math.inf
+        while True:
+            now = trio.current_time()
+            while self._halves:
+                if half := [entry for entry in self._halves.popleft() if entry in self._running]:
+                    return queue.retake(half, now)
+            if not queue.count:
+                return None
+            until = queue.ask_to_start()
+            if now >= until or self._closed:
+                return queue.take(now)
+            # A simulated clock moves only when every task sleeps.
+            if until - now < _SHORTEST_SLEEP and now > before:
+                await trio.lowlevel.checkpoint()
+            else:
+                with trio.move_on_at(until):
+                    await self._idle.park()
+            before = now
 
     async def _call(self, batch: Batch[_Submitter[Item]]) -> list[Any] | BaseException:
         """The results, or the error. No frame that lives on may hold either."""
@@ -248,11 +261,14 @@ class Batcher(Generic[Item, Result]):
         now, size = trio.current_time(), len(batch.entries)
         error = results if isinstance(results, BaseException) else None
         self._queue.finish(batch, now, error is None)
+        answered_before = self._answered
         if isinstance(results, BaseException):
             self._fail(batch, results)
         else:
             batch_errors.clear_locals(each for each in results if isinstance(each, BaseException))
             self._answer(batch, results)
+        if count := self._answered - answered_before:
+            self._queue.expect_back(batch, count, now)
         if self._on_batch is not None:
             queued = batch.start - min(entry.arrival for entry in batch.entries)
             try:
@@ -354,9 +370,9 @@ def open_batcher(
         _checked_count(max_size, "max_size"),
         float(max_delay),
         math.inf if max_pending is None else _checked_count(max_pending, "max_pending"),
+        _checked_count(concurrency, "concurrency"),
     )
-    concurrency = _checked_count(concurrency, "concurrency")
-    batcher = Batcher(async_fn, queue, concurrency, weight, split_on_error, on_batch)
+    batcher = Batcher(async_fn, queue, weight, split_on_error, on_batch)
     return Uninterrupted(_open(batcher), "open_batcher")
 
 

@@ -15,9 +15,15 @@ for a full batch, the same rule makes a smaller one. Only an item that has less 
 it needs is kept out of a batch that it would lengthen, for a long batch of such items would leave
 those who arrive meanwhile no time either.
 
-An item with no deadline is never passed over, so only earlier items go before it. A deadline is
-read once, but may be put off later. An item that is still here after its deadline therefore counts
-as having none.
+An item with no deadline is never passed over. A deadline is read once, but may be put off later. An
+item that is still here after its deadline therefore counts as having none.
+
+Some timeouts cannot be seen, and are learnt from those who leave (`batch_departures.py`). While
+many do, the newest items go first, since they are the likeliest to last. But an item that has
+outlasted those timeouts goes before them, so one that really has no deadline is not starved.
+
+A batch that is not full may also wait a moment for the submitters that have just been answered, if
+they have been coming straight back (`batch_returns.py`).
 
 Adding or removing an item takes constant time, and passing it over takes logarithmic time, once.
 """
@@ -30,6 +36,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+from .batch_departures import Departures
+from .batch_returns import Returns
 from .batch_times import BatchTimes, Estimate
 
 T = TypeVar("T")
@@ -68,8 +76,13 @@ class Batch(Generic[T]):
 
 
 class BatchQueue(Generic[T]):
-    def __init__(self, max_size: int, max_delay: float, max_pending: float) -> None:
+    def __init__(
+        self, max_size: int, max_delay: float, max_pending: float, concurrency: int = 1
+    ) -> None:
         self._max_size, self._max_delay, self._max_pending = max_size, max_delay, max_pending
+        self.concurrency = concurrency
+        #: Those that have been taken, and have not finished.
+        self.running: set[Batch[T]] = set()
         self._in_line: OrderedDict[Entry[T], None] = OrderedDict()
         self._passed_over: OrderedDict[Entry[T], None] = OrderedDict()
         #: The same entries as a heap, among some that have left since.
@@ -77,7 +90,11 @@ class BatchQueue(Generic[T]):
         #: How many entries wait, and their weight.
         self.count = 0
         self._weight = 0.0
-        self._times = BatchTimes()
+        self._times, self._departures, self._returns = BatchTimes(), Departures(), Returns()
+        #: Waiting any longer than this for submitters to come back would risk an entry's deadline.
+        self._wait_limit = _AT_ONCE
+        #: Nor do we wait once this many entries are here, or other batches would be left none.
+        self._fair_share = math.inf
         #: Whoever had an earlier deadline than this, and kept to it, has been removed.
         self._expired_until = -math.inf
         #: When a batcher that has room for another batch should stop gathering.
@@ -86,29 +103,66 @@ class BatchQueue(Generic[T]):
     def has_room(self) -> bool:
         return self.count < self._max_pending
 
+    def _is_full(self) -> bool:
+        return self._weight >= self._max_size or not self.has_room()
+
     def add(self, entry: Entry[T], clock: Callable[[], float]) -> bool:
         """Says whether the next batch is now due sooner than it was."""
         entry.arrival = now = clock()
+        if not self.count:
+            self._departures.note_idle(now)
+        held_until = self._held_until()
         self._in_line[entry] = None
         self.count += 1
         # An immense weight would round the others out of the sum.
         entry.share = entry.weight if entry.weight < self._max_size else self._max_size
         self._weight += entry.share
+        self._returns.arrive(now)
+        is_released = False
+        if now < held_until:
+            self._wait_limit = min(self._wait_limit, self._latest_start(entry.deadline, now))
+            is_released = self._held_until() < held_until
         before = self.start_by
         if before == _AT_ONCE:
-            return False
-        if not self._max_delay or self._weight >= self._max_size or not self.has_room():
+            return is_released
+        if not self._max_delay or self._is_full():
             self.start_by = _AT_ONCE
         else:
-            self.start_by = min(before, now + self._patience(entry, now))
-        return self.count == 1 or self.start_by < before
+            latest = self._latest_start(entry.deadline, now)
+            self.start_by = min(before, now + self._max_delay, latest)
+        return self.count == 1 or self.start_by < before or is_released
 
-    def _patience(self, entry: Entry[T], now: float) -> float:
-        """Gathering may use up half of the time that an item has to spare."""
-        if entry.deadline == math.inf or not self._times.count:
-            return self._max_delay
-        spare = entry.deadline - now - self._times.estimate().longest(self._max_size)
-        return min(self._max_delay, spare / 2)
+    def _latest_start(self, deadline: float, now: float) -> float:
+        """Waiting for company may use up half of the time that an item has to spare."""
+        if deadline == math.inf or not self._times.count:
+            return math.inf
+        return now + (deadline - now - self._times.estimate().longest(self._max_size)) / 2
+
+    def expect_back(self, batch: Batch[T], count: int, now: float) -> None:
+        """This batch has finished, and has answered `count` submitters."""
+        self._returns.expect(count, now, (now - batch.start) / (len(self.running) + 1))
+        if now < self._returns.wait_until and not self._is_full():
+            elsewhere = self._returns.away + sum(len(other.entries) for other in self.running)
+            self._fair_share = (self.count + elsewhere) / self.concurrency
+            deadline = min((entry.deadline for entry in self.entries()), default=math.inf)
+            self._wait_limit = self._latest_start(deadline, now)
+        else:
+            self._wait_limit = _AT_ONCE
+
+    def ask_to_start(self) -> float:
+        """A batch could start now. Says until when it should wait for those just answered."""
+        self._returns.note_could_start()
+        return self._held_until()
+
+    def _held_until(self) -> float:
+        if self._wait_limit == _AT_ONCE or self.count >= self._fair_share or self._is_full():
+            return _AT_ONCE
+        return min(self._returns.wait_until, self._wait_limit)
+
+    def note_departure(self, entry: Entry[T], now: float) -> None:
+        """A submitter has been cancelled, in the queue or in a batch."""
+        if now < entry.deadline:
+            self._departures.add(now - entry.arrival, now)
 
     def remove(self, entry: Entry[T]) -> None:
         del (self._in_line if entry in self._in_line else self._passed_over)[entry]
@@ -124,7 +178,7 @@ class BatchQueue(Generic[T]):
         """The next batch. If any entry waits, it is not empty."""
         batch: Batch[T] = Batch(now, self._max_size)
         for entry in self._on_time(now):
-            if not batch.admit(entry):
+            if self._is_too_long(batch, entry) or not batch.admit(entry):
                 break
             self.remove(entry)
         else:
@@ -133,18 +187,32 @@ class BatchQueue(Generic[T]):
         if len(self._by_deadline) > 2 * len(self._passed_over):
             self._by_deadline = list(self._passed_over)
             heapq.heapify(self._by_deadline)
+        self.running.add(batch)
         return batch
+
+    def _is_too_long(self, batch: Batch[T], entry: Entry[T]) -> bool:
+        """Whether this entry would lengthen the batch beyond its own unseen timeout."""
+        waited = batch.start - entry.arrival
+        if not (self._departures.may_leave(waited) and batch.entries):
+            return False
+        usual, timeout = self._times.estimate().usual, self._departures.timeout
+        seconds = usual(batch.weight + entry.weight)
+        # A timeout that no batch could meet is no reason to make a small one.
+        return usual(entry.weight) <= timeout < waited + seconds and seconds > usual(batch.weight)
 
     def retake(self, entries: list[Entry[T]], now: float) -> Batch[T]:
         """A batch of some entries of one that has failed."""
         batch: Batch[T] = Batch(now, self._max_size)
         batch.entries, batch.weight = entries, sum(entry.weight for entry in entries)
+        self.running.add(batch)
         return batch
 
     def finish(self, batch: Batch[T], now: float, succeeded: bool) -> None:
+        self.running.remove(batch)
         # The clock may be past a deadline whose submitter has yet to be cancelled. But one that was
         # past when this batch began has had the whole batch for that.
         self._expired_until = max(self._expired_until, batch.start)
+        self._departures.end_period(len(batch.entries))
         if succeeded:  # a failure can be quick, and says nothing of the next batch
             self._times.add(batch.weight, now - batch.start)
 
@@ -165,6 +233,8 @@ class BatchQueue(Generic[T]):
             yield entry
         while self._in_line:
             entry = next(iter(self._in_line))
+            if self._departures.may_leave(now - entry.arrival):
+                entry = next(reversed(self._in_line))
             if is_on_time(entry):
                 yield entry
             else:
