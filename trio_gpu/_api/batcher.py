@@ -1,7 +1,7 @@
 """Coalescing users' work as the executor coalesces their waits.
 
-`_core/batch_queue.py` decides what goes into a batch. This file has the tasks: the submitters, and
-up to `concurrency` runners, each of which takes one batch after another.
+`_core/batch_queue.py` decides what goes into a batch. This file has the runners: up to
+`concurrency` Trio tasks, each of which takes one batch after another.
 """
 
 from __future__ import annotations
@@ -15,20 +15,24 @@ import operator
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from threading import get_ident
+from time import perf_counter
 from types import CoroutineType
 from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
-from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
+from trio.lowlevel import enable_ki_protection, in_trio_task
 
 from .._arrays.mistakes import check_awaited, note_unawaited
+from .._asyncio import Bridge, as_trio_function, either_library
 from .._core.batch_queue import Batch, BatchQueue, Entry
 from .._errors import OverloadedError
-from .._runtime.errors import check_in_trio
-from .._runtime.scopes import Uninterrupted, plain_nursery
+from .._runtime.scopes import plain_nursery
+from .._runtime.tracer import note_batch
 from . import batch_errors
+from .batch_submitters import AsyncioSubmitter, Submitter, TrioSubmitter
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -74,79 +78,75 @@ class BatchReport:
     error: BaseException | None
 
 
-class _Submitter(Generic[Item]):
-    __slots__ = ("item", "raise_cancel", "task")
-
-    def __init__(self, item: Item) -> None:
-        self.item, self.task = item, trio.lowlevel.current_task()
-        #: Set once it has been cancelled, if it stays until its batch has ended.
-        self.raise_cancel: RaiseCancelT | None = None
-
-
 class Batcher(Generic[Item, Result]):
     """Made by `open_batcher`."""
 
     def __init__(
         self,
         async_fn: _BatchFn[Item, Result],
-        queue: BatchQueue[_Submitter[Item]],
+        queue: BatchQueue[Submitter[Item]],
         weight: Callable[[Item], float] | None,
         split_on_error: bool,
         on_batch: Callable[[BatchReport], object] | None,
     ) -> None:
-        self._async_fn, self._queue, self._weight = async_fn, queue, weight
+        self._async_fn, self._queue, self._weight = as_trio_function(async_fn), queue, weight
+        self._name = getattr(getattr(async_fn, "func", async_fn), "__name__", "batch")
         self._split_on_error, self._on_batch = split_on_error, on_batch
         #: The entries that have left the queue and whose submitters still wait, and for each,
         #: whether the batch function has its item at the moment.
-        self._running: dict[Entry[_Submitter[Item]], bool] = {}
+        self._running: dict[Entry[Submitter[Item]], bool] = {}
         #: Halves of failed batches. They go before the queue, and in order, so that the half that
         #: is sound does not wait for the search in the other.
-        self._halves: deque[list[Entry[_Submitter[Item]]]] = deque()
+        self._halves: deque[list[Entry[Submitter[Item]]]] = deque()
         #: Runners are started as they are needed. Those with no batch wait in the lot.
         self._runners = 1
         self._idle = trio.lowlevel.ParkingLot()
         self._batches = self._answered = self._abandoned = self._refused = self._failed = 0
-        self._thread: int | None = None
+        self._thread, self._bridge = get_ident(), Bridge.current()
         self._closed = False
 
     @enable_ki_protection
     async def submit(self, item: Item, *, abandon_on_cancel: bool = True) -> Result:
         """Add an item to the next batch that has room for it, and return its result.
 
-        The deadline of the cancel scopes around this call is the item's deadline. A cancelled
-        call returns at once. With `abandon_on_cancel=False` it first waits for a batch that has
-        started with its item, so that you may then reuse what the item refers to.
+        Under Trio, the deadline of the cancel scopes around this call is the item's deadline. A
+        cancelled call returns at once. With `abandon_on_cancel=False` it first waits for a batch
+        that has started with its item, so that you may then reuse what the item refers to.
         """
-        check_in_trio()
-        await trio.lowlevel.checkpoint_if_cancelled()
+        self._bridge.check()
+        await self._bridge.checkpoint_if_cancelled()
         if self._closed:
             raise trio.ClosedResourceError("this batcher was closed when its `async with` ended")
         if get_ident() != self._thread:
             raise RuntimeError(
-                "this batcher belongs to a Trio run in another thread: open one in this thread, "
-                "or have that run submit the item, with `trio.from_thread.run`"
+                "this batcher belongs to an event loop in another thread: open one in this thread, "
+                "or have that loop submit the item, with `trio.from_thread.run` or "
+                "`asyncio.run_coroutine_threadsafe`"
             )
         queue = self._queue
         if not queue.has_room():
             self._refused += 1
             message = f"{queue.count} items are waiting for a batch already, which is max_pending"
             # A caller that tries again at once must not keep the batches from running.
-            await trio.lowlevel.cancel_shielded_checkpoint()
+            await self._bridge.yield_now()
             raise OverloadedError(message)
         weight = 1.0 if self._weight is None else _checked_weight(self._weight(item))
-        entry = Entry(_Submitter(item), weight, trio.current_effective_deadline())
+        entry: Entry[Submitter[Item]]
+        if in_trio_task():
+            entry = Entry(TrioSubmitter(item), weight, trio.current_effective_deadline())
+        else:
+            entry = Entry(AsyncioSubmitter(item), weight, math.inf)
         if queue.add(entry, trio.current_time):
             self._idle.unpark()
 
-        def leave(raise_cancel: RaiseCancelT) -> Abort:
+        def leave() -> bool:
             queue.note_departure(entry, trio.current_time())
             if not abandon_on_cancel and self._running.get(entry):
-                entry.value.raise_cancel = raise_cancel
-                return Abort.FAILED
+                return False
             self._abandon(entry)
-            return Abort.SUCCEEDED
+            return True
 
-        result: Result = await trio.lowlevel.wait_task_rescheduled(leave)
+        result: Result = await entry.value.wait(leave)
         return result
 
     def statistics(self) -> BatcherStatistics:
@@ -161,7 +161,7 @@ class Batcher(Generic[Item, Result]):
             failed=self._failed,
         )
 
-    def _abandon(self, entry: Entry[_Submitter[Item]]) -> None:
+    def _abandon(self, entry: Entry[Submitter[Item]]) -> None:
         if entry in self._running:
             del self._running[entry]
         else:
@@ -169,11 +169,9 @@ class Batcher(Generic[Item, Result]):
         del entry.value  # the queue may keep the entry for a while, and an item can be large
         self._abandoned += 1
 
-    def _dismiss(self, entry: Entry[_Submitter[Item]]) -> None:
-        """Wake a submitter that will get no answer."""
-        submitter = entry.value
+    def _dismiss(self, entry: Entry[Submitter[Item]]) -> None:
+        entry.value.dismiss()
         self._abandon(entry)
-        trio.lowlevel.reschedule(submitter.task, outcome.capture(submitter.raise_cancel or _closed))
 
     def _close(self) -> None:
         self._closed = True
@@ -218,7 +216,7 @@ class Batcher(Generic[Item, Result]):
                 break
         await trio.lowlevel.checkpoint_if_cancelled()
 
-    async def _take(self) -> Batch[_Submitter[Item]] | None:
+    async def _take(self) -> Batch[Submitter[Item]] | None:
         queue, before = self._queue, -math.inf
         while True:
             now = trio.current_time()
@@ -238,11 +236,12 @@ class Batcher(Generic[Item, Result]):
                     await self._idle.park()
             before = now
 
-    async def _call(self, batch: Batch[_Submitter[Item]]) -> list[Any] | BaseException:
+    async def _call(self, batch: Batch[Submitter[Item]]) -> list[Any] | BaseException:
         """The results, or the error. No frame that lives on may hold either."""
         self._running.update(dict.fromkeys(batch.entries, True))
         self._batches += 1
         items = [entry.value.item for entry in batch.entries]
+        start = perf_counter()
         try:
             return await self._call_unprotected(items)
         except BaseException as error:
@@ -251,16 +250,21 @@ class Batcher(Generic[Item, Result]):
             if isinstance(error, Exception):
                 note_unawaited(error, items, "an item")
             return error
+        finally:
+            note_batch(f"{self._name} of {len(batch.entries)}", start, perf_counter())
 
     @trio.lowlevel.disable_ki_protection
     async def _call_unprotected(self, items: list[Item]) -> list[Any]:
         count = len(items)  # the function may change its list
         return batch_errors.checked_results(await self._async_fn(items), count)
 
-    def _finish(self, batch: Batch[_Submitter[Item]], results: list[Any] | BaseException) -> None:
+    def _finish(self, batch: Batch[Submitter[Item]], results: list[Any] | BaseException) -> None:
         now, size = trio.current_time(), len(batch.entries)
         error = results if isinstance(results, BaseException) else None
         self._queue.finish(batch, now, error is None)
+        for entry in batch.entries:
+            if entry in self._running and not entry.value.wants_answer:
+                self._dismiss(entry)
         answered_before = self._answered
         if isinstance(results, BaseException):
             self._fail(batch, results)
@@ -278,7 +282,7 @@ class Batcher(Generic[Item, Result]):
                     raise
                 _logger.exception("on_batch raised an error, and the batcher goes on")
 
-    def _fail(self, batch: Batch[_Submitter[Item]], error: BaseException) -> None:
+    def _fail(self, batch: Batch[Submitter[Item]], error: BaseException) -> None:
         batch_errors.clear_locals([error])
         size = len(batch.entries)
         waiting = [entry for entry in batch.entries if entry in self._running]
@@ -293,26 +297,22 @@ class Batcher(Generic[Item, Result]):
             _logger.warning("a batch of %d failed with %s, and is run again in halves", size, kind)
             for entry in waiting:
                 self._running[entry] = False
-                if entry.value.raise_cancel is not None:
+                if entry.value.is_cancelled:
                     self._dismiss(entry)
             middle = len(waiting) // 2
             self._halves += waiting[:middle], waiting[middle:]
         else:
             self._answer(batch, batch_errors.failures(error, size))
 
-    def _answer(self, batch: Batch[_Submitter[Item]], results: Sequence[Any]) -> None:
+    def _answer(self, batch: Batch[Submitter[Item]], results: Sequence[Any]) -> None:
         for entry, result in zip(batch.entries, results, strict=True):
             if self._running.pop(entry, False):
                 failed = isinstance(result, BaseException)
                 self._answered += 1
                 self._failed += failed
                 answer = outcome.Error(result) if failed else outcome.Value(result)
-                trio.lowlevel.reschedule(entry.value.task, answer)
+                entry.value.answer(answer)
                 del entry.value
-
-
-def _closed() -> None:
-    raise trio.ClosedResourceError("the batcher was cancelled before this item ended")
 
 
 def _checked_weight(weight: Any) -> float:
@@ -366,22 +366,21 @@ def open_batcher(
         raise TypeError(f"weight is a function of an item, such as len, not {weight!r}")
     if on_batch is not None and (not callable(on_batch) or inspect.iscoroutinefunction(on_batch)):
         raise TypeError(f"on_batch is a plain function of a BatchReport, not {on_batch!r}")
-    queue: BatchQueue[_Submitter[Item]] = BatchQueue(
+    queue: BatchQueue[Submitter[Item]] = BatchQueue(
         _checked_count(max_size, "max_size"),
         float(max_delay),
         math.inf if max_pending is None else _checked_count(max_pending, "max_pending"),
         _checked_count(concurrency, "concurrency"),
     )
-    batcher = Batcher(async_fn, queue, weight, split_on_error, on_batch)
-    return Uninterrupted(_open(batcher), "open_batcher")
+    make = partial(Batcher[Item, Result], async_fn, queue, weight, split_on_error, on_batch)
+    return either_library(_open(make), "open_batcher")
 
 
 @asynccontextmanager
 @enable_ki_protection
-async def _open(batcher: Batcher[Item, Result]) -> AsyncIterator[Batcher[Item, Result]]:
-    check_in_trio()
+async def _open(make: Callable[[], Batcher[Item, Result]]) -> AsyncIterator[Batcher[Item, Result]]:
     await trio.lowlevel.checkpoint()
-    batcher._thread = get_ident()
+    batcher = make()  # only here is it known which run, and which library, has entered the block
     served = trio.Event()
 
     @enable_ki_protection
