@@ -1,0 +1,206 @@
+"""What a replica's process runs: import `setup`, learn its device, set up, and answer calls."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import multiprocessing.spawn
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import trio
+from cuda.bindings import driver as cu
+
+from .._backends import discovery
+from .._backends.cpu.backend import CpuBackend
+from .._backends.cuda import driver
+from .._backends.interface import DeviceFault, DeviceInfo
+from .._runtime.errors import BrokenGpuError
+from .._runtime.executor import Executor
+from .._runtime.loops import start_thread
+from .channel import Channel, Kind, Message, Packet
+from .packing import describe, pack, pack_error, unpack
+
+_importing = False
+
+
+def check_not_importing() -> None:
+    if _importing:
+        raise RuntimeError(
+            "open_replicas was called while a replica was importing the program. Put the code that "
+            'starts the program under `if __name__ == "__main__":`, as for multiprocessing.'
+        )
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    channel = Channel(socket.socket(fileno=descriptor))
+    try:
+        first = channel.receive()
+        if first.kind == Kind.COUNT_GPUS:
+            channel.send(Kind.RESULT, 0, pack(_count_gpus(unpack(first.packet, "")), ""))
+        else:
+            _run(channel, first)
+    except Exception as error:
+        _exit(channel, Kind.ERROR, pack_error(error))
+    except BaseException as error:
+        _give_up(channel, f"it raised {describe(error)}")
+
+
+def _exit(channel: Channel, kind: Kind, last_word: Packet) -> NoReturn:
+    """With no clean-up, which could hang on a device that has failed."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    channel.send(kind, 0, last_word)
+    os._exit(1)
+
+
+def _give_up(channel: Channel, cause: str) -> NoReturn:
+    _exit(channel, Kind.LOST, cause[:16_000].encode(errors="replace"))
+
+
+def _count_gpus(needs_one: bool) -> int:
+    return len(driver.device_names()) if needs_one or discovery.has_nvidia_gpu() else 0
+
+
+def _run(channel: Channel, preparation: Message) -> None:
+    setup = _import_setup(channel, preparation)
+    channel.send(Kind.RESULT, 0, pack(_has_started_cuda(), ""))
+    # A spare process waits here.
+    environment = unpack(channel.receive().packet, "")
+    os.environ.update(environment)
+    if environment["CUDA_VISIBLE_DEVICES"]:
+        device = DeviceInfo("cuda", 0, driver.device_names()[0])
+    else:
+        device = CpuBackend(start_thread).info
+    made = setup(device, *unpack(channel.receive().packet, "the arguments of setup"))
+    if hasattr(made, "__aenter__"):
+        trio.run(_serve_async, channel, device, made)
+    elif callable(made) and not inspect.iscoroutinefunction(made):
+        _serve(channel, device, made)
+    else:
+        raise TypeError(
+            "setup must return a blocking function, or an async context manager that yields an "
+            f"async function, not {made!r}"
+        )
+    channel.send(Kind.RESULT, 0, pack(None, ""))
+
+
+def _import_setup(channel: Channel, preparation: Message) -> Any:
+    global _importing
+    _importing = True
+    multiprocessing.spawn.prepare(unpack(preparation.packet, ""))
+    try:
+        setup = unpack(channel.receive().packet, "setup")
+    except TypeError as error:
+        error.add_note("A replica imports setup by name: define it at the top level of a file.")
+        raise
+    _importing = False
+    return setup
+
+
+def _has_started_cuda() -> bool:
+    """If so, the driver has read CUDA_VISIBLE_DEVICES, and will not read it again."""
+    try:
+        return bool(cu.cuDeviceGetCount()[0] != cu.CUresult.CUDA_ERROR_NOT_INITIALIZED)
+    except (RuntimeError, OSError):  # there is no driver
+        return False
+
+
+class _Calls:
+    """What blocking and async functions have in common: how a call ends."""
+
+    def __init__(self, channel: Channel, device: DeviceInfo) -> None:
+        self._channel = channel
+        # This comes after `setup`, which may have its own wishes for how the context is made.
+        self._context = driver.Context(0) if device.kind == "cuda" else None
+        self._wait_for_gpu(None)
+        channel.send(Kind.RESULT, 0, pack(None, ""))
+
+    def _wait_for_gpu(self, error: Exception | None) -> None:
+        """A kernel may fault after its function has returned. The next call must not be blamed."""
+        if self._context is None:
+            return
+        try:
+            self._context.call(cu.cuCtxSynchronize)
+        except DeviceFault as fault:
+            detail = "" if error is None else f". The function raised {describe(error)}"
+            _give_up(self._channel, f"its device faulted with {fault}{detail}")
+        except driver.DriverError:
+            pass  # the device is unharmed
+
+    def succeed(self, number: int, result: object) -> None:
+        self._wait_for_gpu(None)
+        try:
+            self._channel.send(Kind.RESULT, number, pack(result, "the result"))
+        except Exception as error:
+            self.fail(number, error)
+
+    def fail(self, number: int, error: Exception) -> None:
+        self._wait_for_gpu(error)
+        if ExceptionGroup("", [error]).subgroup(BrokenGpuError):
+            _give_up(self._channel, f"its device faulted: {describe(error)}")
+        self._channel.send(Kind.ERROR, number, pack_error(error))
+
+
+def _arguments(packet: Packet) -> Any:
+    return unpack(packet, "the arguments")
+
+
+def _serve(channel: Channel, device: DeviceInfo, fn: Callable[..., object]) -> None:
+    calls = _Calls(channel, device)
+    while (message := channel.receive()).kind == Kind.CALL:
+        try:
+            result = fn(*_arguments(message.packet))
+        except Exception as error:
+            calls.fail(message.number, error)
+        else:
+            calls.succeed(message.number, result)
+            del result
+
+
+async def _serve_async(channel: Channel, device: DeviceInfo, manager: Any) -> None:
+    async with manager as async_fn:
+        if not callable(async_fn):
+            raise TypeError(f"setup's context manager must yield a function, not {async_fn!r}")
+        await _wait_for_executors()
+        calls = _Calls(channel, device)
+        while (message := await _receive(channel)).kind == Kind.CALL:
+            try:
+                try:
+                    result = await async_fn(*_arguments(message.packet))
+                finally:
+                    await _wait_for_executors()
+            except Exception as error:
+                calls.fail(message.number, error)
+            else:
+                calls.succeed(message.number, result)
+                del result
+
+
+async def _receive(channel: Channel) -> Message:
+    # If the manager has failed since the last call, the next must stay unbegun.
+    await trio.lowlevel.checkpoint()
+    while (message := channel.receive_nowait()) is None:
+        await trio.lowlevel.wait_readable(channel)
+    return message
+
+
+async def _wait_for_executors() -> None:
+    """The driver cannot wait for work that is still in our own buffers, or on the CPU device."""
+    for executor in list(_executors(trio.lowlevel.current_task())):
+        for stream in list(executor._streams):
+            with contextlib.suppress(trio.ClosedResourceError):
+                await stream.synchronize()
+
+
+def _executors(task: trio.lowlevel.Task) -> Iterator[Executor]:
+    """Those that this task and its children have open. Each is served by a task of its own."""
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            if getattr(child.coro, "cr_code", None) is Executor._serve.__code__:
+                yield inspect.getcoroutinelocals(child.coro)["self"]
+            yield from _executors(child)

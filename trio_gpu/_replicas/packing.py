@@ -1,0 +1,247 @@
+"""Pickling arguments, results and errors, so that the loop never does much of it.
+
+How large an object is cannot be known beforehand. So the loop begins to pickle it, and gives up
+once that has made `SMALL` bytes. A thread then starts again, and writes to shared memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import trio
+
+from .channel import SMALL, Packet, SharedFile
+
+T = TypeVar("T")
+#: DLPack's numbers for ordinary and for pinned host memory.
+_ON_THE_HOST = (1, 3)
+
+
+class _Slow(BaseException):
+    """This is too much for the loop. A `__reduce__` that catches `Exception` must let it by."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an error from a replica."""
+
+
+class _SmallFile(list[bytes]):
+    size = 0
+
+    def write(self, data: Any) -> None:
+        memory = pickle.PickleBuffer(data).raw()
+        self.size += len(memory)
+        if self.size > SMALL:
+            raise _Slow
+        self.append(bytes(memory))
+
+
+class _Pickler(pickle.Pickler):
+    """Writes the memory of arrays and tensors straight to the file."""
+
+    def __init__(self, file: _SmallFile | SharedFile) -> None:
+        super().__init__(file, 5)
+        self._limit = SMALL if isinstance(file, _SmallFile) else sys.maxsize
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return self._reduce_array(value)
+        if not hasattr(type(value), "__dlpack_device__"):
+            if hasattr(type(value), "__cuda_array_interface__"):
+                raise _on_a_device(value)
+        elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return self._reduce_tensor(value)
+        elif value.__dlpack_device__()[0] not in _ON_THE_HOST:
+            raise _on_a_device(value)
+        return NotImplemented
+
+    def _reduce_array(self, array: Any) -> Any:
+        if array.nbytes > self._limit:
+            raise _Slow
+        dtype, flags = array.dtype, array.flags
+        if type(array) is not np.ndarray or dtype.hasobject or not array.nbytes:
+            return NotImplemented
+        if flags.f_contiguous and not flags.c_contiguous:
+            return np.transpose, (array.T,)
+        # Memory that is read-only here would be so there, where it is the receiver's own.
+        if not (flags.c_contiguous and flags.writeable):
+            array = array.copy()
+        # Dates and bfloat16 have no format in Python's buffer protocol.
+        memory = array if dtype.kind in "biufc" and dtype.isbuiltin == 1 else _bytes_of(array)
+        return np.ndarray, (array.shape, dtype, pickle.PickleBuffer(memory))
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        torch = sys.modules["torch"]
+        if not (tensor.is_cpu or tensor.is_meta):
+            raise _on_a_device(tensor)
+        if tensor.numel() * tensor.element_size() > self._limit:
+            raise _Slow
+        unusual = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+        if unusual or type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+            return NotImplemented
+        # PyTorch's own way copies the whole storage, however little of it the tensor views.
+        dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        shape = tuple(tensor.shape)
+        return _tensor, (tensor.dtype, shape, tensor.requires_grad, vars(tensor), memory)
+
+
+def _bytes_of(array: Any) -> Any:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _tensor(
+    dtype: Any, shape: tuple[int, ...], requires_grad: bool, state: Any, memory: Any
+) -> Any:
+    torch = sys.modules["torch"]  # unpickling the dtype has imported it
+    flat = torch.from_numpy(memory).view(dtype) if memory.size else torch.empty(0, dtype=dtype)
+    tensor = flat.reshape(shape).detach().requires_grad_(requires_grad)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _on_a_device(value: object) -> TypeError:
+    return TypeError(
+        f"this {type(value).__name__} is on a device, and would open CUDA in the process that "
+        "receives it. Copy it to the host first, as `tensor.cpu()` does"
+    )
+
+
+class _QuickUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module not in sys.modules:
+            raise _Slow  # importing PyTorch takes seconds
+        return super().find_class(module, name)
+
+
+def _dump(value: object, file: _SmallFile | SharedFile, what: str) -> None:
+    try:
+        _Pickler(file).dump(value)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled for another process: {error}") from error
+
+
+def _load(unpickler: pickle.Unpickler, what: str) -> Any:
+    try:
+        return unpickler.load()
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise TypeError(f"{what} cannot be unpickled in another process: {error!r}") from error
+
+
+def pack_if_small(value: object, what: str) -> bytes | None:
+    """`what` names the value in an error."""
+    file = _SmallFile()
+    try:
+        _dump(value, file, what)
+    except _Slow:
+        return None
+    return b"".join(file)
+
+
+def pack_large(value: object, what: str) -> SharedFile:
+    file = SharedFile.create()
+    try:
+        _dump(value, file, what)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def pack(value: object, what: str) -> Packet:
+    return pack_if_small(value, what) or pack_large(value, what)
+
+
+def unpack(packet: Packet, what: str) -> Any:
+    """Closes the packet."""
+    with io.BytesIO(packet) if isinstance(packet, bytes) else io.BufferedReader(packet) as file:
+        return _load(pickle.Unpickler(file), what)
+
+
+async def in_thread(fn: Callable[..., T], *args: object) -> T:
+    """The program's own threads, however many, do not hold this one up."""
+    limiter = trio.CapacityLimiter(1)
+    return await trio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=limiter)
+
+
+async def unpack_without_blocking(packet: Packet, what: str) -> Any:
+    if isinstance(packet, bytes):
+        try:
+            return _load(_QuickUnpickler(io.BytesIO(packet)), what)
+        except _Slow:
+            pass
+    return await in_thread(unpack, packet, what)
+
+
+class _WithoutInit:
+    """Pickle calls an error's class with its `args`, which many an `__init__` does not expect."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> Any:
+        return _error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _error(cls: type[BaseException], args: tuple[object, ...], state: Any) -> BaseException:
+    error = cls.__new__(cls, *args)
+    BaseException.__setattr__(error, "args", args)
+    vars(error).update(state)
+    return error
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def describe(error: BaseException) -> str:
+    """Its first line names the error, and the traceback follows."""
+    return f"{_summary(error)}\n\n{''.join(traceback.format_exception(error)).strip()}"
+
+
+def pack_error(error: BaseException) -> Packet:
+    """The description is pickled apart from the error, so that it arrives whatever happens."""
+
+    def pickled(value: object) -> bytes:
+        buffer: Any = io.BytesIO()
+        _Pickler(buffer).dump(value)
+        return bytes(buffer.getvalue())
+
+    def faithful_pickle() -> bytes:
+        with contextlib.suppress(Exception):
+            if _summary(pickle.loads(data := pickled(error))) == _summary(error):
+                return data
+        return pickled(_WithoutInit(error))
+
+    try:
+        data = faithful_pickle()
+    except Exception as why:
+        data = pickled(RuntimeError(f"{_summary(error)} (this error cannot be pickled: {why})"))
+    remote = "".join(traceback.format_exception(error)).strip()
+    return pack((data, _summary(error), remote), "the error")
+
+
+async def unpack_error(packet: Packet) -> BaseException:
+    data, summary, remote = await unpack_without_blocking(packet, "the error")
+    error: BaseException
+    try:
+        if len(data) > SMALL:
+            error = await in_thread(unpack, data, "this error")
+        else:
+            error = await unpack_without_blocking(data, "this error")
+    except Exception as why:
+        error = RuntimeError(f"{summary} ({why})")
+    # A frozen dataclass can be an error, and refuses the ordinary way of setting this.
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in a replica:\n{remote}"))
+    return error
