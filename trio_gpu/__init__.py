@@ -13,6 +13,8 @@ from ._backends.interface import DeviceInfo
 from ._compilers import row_stack as _row_stack
 from ._errors import GpuMemoryError, NoGpuError, OverloadedError
 from ._ops.graph import Graph
+from ._replicas.api import Replicas, ReplicaStatistics, open_replicas
+from ._replicas.process import LostReplicaError
 from ._runtime.errors import BrokenGpuError
 from ._timeline import Timeline
 
@@ -28,11 +30,15 @@ __all__ = [
     "GpuMemoryError",
     "GpuStatistics",
     "Graph",
+    "LostReplicaError",
     "NoGpuError",
     "OverloadedError",
+    "ReplicaStatistics",
+    "Replicas",
     "Timeline",
     "open_batcher",
     "open_gpu_executor",
+    "open_replicas",
 ]
 
 # This cannot wait for an executor, because a program may compile a kernel by hand before that.

@@ -21,7 +21,7 @@ LAYERS = [
     {"_compilers"},
     {"_runtime"},
     {"_ops", "_asyncio"},
-    {"_api"},
+    {"_api", "_replicas"},
     {"", "__main__", "aio", "crypto", "testing", "_cli", "_pytest_plugin"},
 ]
 WITHOUT_TRIO = set().union(*LAYERS[:6])
