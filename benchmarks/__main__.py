@@ -23,6 +23,7 @@ GROUPS = (
     "portal",
     "overload",
     "serving",
+    "replicas",
     "ciphers",
     "hashing",
     "blake3_hashing",
