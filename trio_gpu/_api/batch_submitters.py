@@ -17,17 +17,16 @@ import trio
 from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
 
 from .._asyncio.calls import shielded_from_anyio
-from .._runtime import parking
+from .._asyncio.guest import GuestBridge
 
 Item = TypeVar("Item")
 
 
 class Submitter(abc.ABC, Generic[Item]):
-    def __init__(self, item: Item) -> None:
-        self.item = item
-        #: Whether it has been cancelled, and only stays until its batch has ended.
-        self.is_cancelled = False
-        self.wants_answer = True
+    item: Item
+    #: Whether it has been cancelled, and only stays until its batch has ended.
+    is_cancelled = False
+    wants_answer = True
 
     @abc.abstractmethod
     async def wait(self, leave: Callable[[], bool]) -> Any:
@@ -47,10 +46,11 @@ class Submitter(abc.ABC, Generic[Item]):
 class TrioSubmitter(Submitter[Item]):
     """One that has stayed gets its answer, and is cancelled at its next checkpoint."""
 
+    def __init__(self, item: Item) -> None:
+        self.item, self._task = item, trio.lowlevel.current_task()
+
     @enable_ki_protection
     async def wait(self, leave: Callable[[], bool]) -> Any:
-        self._task = trio.lowlevel.current_task()
-
         def abort(raise_cancel: RaiseCancelT) -> Abort:
             if leave():
                 return Abort.SUCCEEDED
@@ -71,22 +71,28 @@ class TrioSubmitter(Submitter[Item]):
 class AsyncioSubmitter(Submitter[Item]):
     """asyncio cancels a task only once, so one that has stayed must still raise that."""
 
-    async def wait(self, leave: Callable[[], bool]) -> Any:
-        self._sleeper: parking.Group = {}
-        #: It is popped, or else an error would form a cycle with this frame.
+    def __init__(self, item: Item, bridge: GuestBridge) -> None:
+        self.item, self._bridge = item, bridge
+        self._woken: asyncio.Future[None] = bridge.loop.create_future()
+        #: It is popped, or else an error would form a cycle with the frame of `wait`.
         self._answers: list[outcome.Outcome[Any]] = []
+
+    async def wait(self, leave: Callable[[], bool]) -> Any:
         try:
-            await parking.park(self._sleeper)
+            await self._woken
         except asyncio.CancelledError:
             if not (self._answers or leave()):
                 self.is_cancelled, self.wants_answer = True, False
                 with shielded_from_anyio():
                     while not self._answers:
+                        self._woken = self._bridge.loop.create_future()
                         with contextlib.suppress(asyncio.CancelledError):
-                            await parking.park(self._sleeper)
+                            await self._woken
             raise
         return self._answers.pop().unwrap()
 
     def answer(self, answer: outcome.Outcome[Any]) -> None:
         self._answers.append(answer)
-        parking.wake_all(self._sleeper)
+        if not self._woken.done():
+            self._woken.set_result(None)
+        self._bridge.linger()

@@ -27,6 +27,7 @@ from trio.lowlevel import enable_ki_protection, in_trio_task
 
 from .._arrays.mistakes import check_awaited, note_unawaited
 from .._asyncio import Bridge, as_trio_function, either_library
+from .._asyncio.guest import GuestBridge
 from .._core.batch_queue import Batch, BatchQueue, Entry
 from .._errors import OverloadedError
 from .._runtime.scopes import plain_nursery
@@ -113,8 +114,14 @@ class Batcher(Generic[Item, Result]):
         cancelled call returns at once. With `abandon_on_cancel=False` it first waits for a batch
         that has started with its item, so that you may then reuse what the item refers to.
         """
-        self._bridge.check()
-        await self._bridge.checkpoint_if_cancelled()
+        submitter: Submitter[Item]
+        if in_trio_task():
+            await trio.lowlevel.checkpoint_if_cancelled()
+            submitter, deadline = TrioSubmitter(item), trio.current_effective_deadline()
+        else:
+            self._bridge.check()
+            assert isinstance(self._bridge, GuestBridge)
+            submitter, deadline = AsyncioSubmitter(item, self._bridge), math.inf
         if self._closed:
             raise trio.ClosedResourceError("this batcher was closed when its `async with` ended")
         if get_ident() != self._thread:
@@ -131,11 +138,7 @@ class Batcher(Generic[Item, Result]):
             await self._bridge.yield_now()
             raise OverloadedError(message)
         weight = 1.0 if self._weight is None else _checked_weight(self._weight(item))
-        entry: Entry[Submitter[Item]]
-        if in_trio_task():
-            entry = Entry(TrioSubmitter(item), weight, trio.current_effective_deadline())
-        else:
-            entry = Entry(AsyncioSubmitter(item), weight, math.inf)
+        entry = Entry(submitter, weight, deadline)
         if queue.add(entry, trio.current_time):
             self._idle.unpark()
 
@@ -146,7 +149,7 @@ class Batcher(Generic[Item, Result]):
             self._abandon(entry)
             return True
 
-        result: Result = await entry.value.wait(leave)
+        result: Result = await submitter.wait(leave)
         return result
 
     def statistics(self) -> BatcherStatistics:
