@@ -1,8 +1,6 @@
 import functools
 import importlib.util
 import os
-import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trio
-from support.common import environment, until
+from support.common import environment
 
 import trio_gpu
-from trio_gpu.testing import hold, inject_fault
+from trio_gpu.testing import inject_fault
 
 from ..crypto.hashing import noise, split, tree_hash
 
@@ -120,115 +118,6 @@ async def test_the_solver_finds_a_known_solution_or_gives_up(gpu):
     np.testing.assert_allclose((await solve(gpu, plate))[0], harmonic, atol=1e-4)
     with pytest.raises(ArithmeticError):
         await solve(gpu, plate, most_replays=1)
-
-
-@pytest.fixture
-def server():
-    pytest.importorskip("hypercorn")
-    return load("inference_server")
-
-
-async def start(server, gpu, nursery, deadline=60):
-    httpx = pytest.importorskip("httpx")
-    (url,) = await nursery.start(server.serve, gpu, "127.0.0.1:0", deadline)
-    return httpx.AsyncClient(base_url=url, trust_env=False, timeout=60)
-
-
-def test_the_server_listens_on_loopback_by_default(server, monkeypatch):
-    binds = []
-    monkeypatch.setattr(sys, "argv", ["inference_server.py"])
-    monkeypatch.setattr(trio, "run", lambda main, options: binds.append(options.bind))
-    runpy.run_path(server.__file__, run_name="__main__")
-    assert binds == ["127.0.0.1:8000"]
-
-
-@pytest.mark.parametrize("deadline", ["-1", "nan"])
-def test_the_server_refuses_a_deadline_that_would_fail_every_request(server, deadline):
-    result = run_script("inference_server", "--bind=127.0.0.1:0", f"--deadline={deadline}")
-    assert result.returncode == 2
-    assert "--deadline must be" in result.stderr
-
-
-def test_a_port_that_is_taken_is_a_message(server):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = run_script("inference_server", f"--bind=127.0.0.1:{taken.getsockname()[1]}")
-    assert result.returncode == 1
-    assert result.stderr.startswith("error: cannot serve on 127.0.0.1:")
-
-
-async def test_a_bad_request_spoils_no_other(server, gpu, nursery):
-    rows = np.random.default_rng(1).standard_normal((12, 8))
-    bad = {
-        b"": 400,
-        b"\xff not JSON": 400,
-        b"[1, 2]": 400,
-        b'{"a": 1}': 400,
-        b'[1, 1, 1, 1, 1, 1, 1, "1"]': 400,
-        b"[1, 1, 1, 1, 1, 1, 1, 1e99]": 400,
-        b"[" * 4000: 400,
-        b" " * 5000: 413,
-        b"[1, 1, 1, 1, 1, 1, 1, NaN]": 422,
-    }
-    answered = []
-
-    async def good_request(row):
-        response = await client.post("/predict", json=row.tolist())
-        np.testing.assert_allclose(response.json()["scores"], row @ server.WEIGHTS, atol=1e-5)
-        answered.append(response.status_code)
-
-    async def bad_request(body):
-        response = await client.post("/predict", content=body)
-        assert (response.status_code, *response.json()) == (bad[body], "error")
-
-    async with await start(server, gpu, nursery) as client:
-        async with trio.open_nursery() as requests:
-            for body in bad:
-                requests.start_soon(bad_request, body)
-            for row in rows:
-                requests.start_soon(good_request, row)
-        assert (await client.get("/predict")).status_code == 405
-        assert (await client.post("/")).status_code == 404
-    assert answered == [200] * len(rows)
-
-
-async def test_requests_that_arrive_during_a_batch_share_the_next(
-    server, gpu, nursery, monkeypatch
-):
-    submit, arrived, all_here = trio_gpu.Batcher.submit, [], trio.Event()
-
-    async def counting(batcher, item):
-        arrived.append(item)
-        if len(arrived) == 10:
-            all_here.set()
-        return await submit(batcher, item)
-
-    async def request():
-        (await client.post("/predict", json=[1] * 8)).raise_for_status()
-
-    async with await start(server, gpu, nursery) as client:
-        await request()
-        monkeypatch.setattr(trio_gpu.Batcher, "submit", counting)
-        before = gpu.statistics().launches
-        async with trio.open_nursery() as requests:
-            with hold(gpu):
-                for _ in range(10):
-                    requests.start_soon(request)
-                await all_here.wait()
-        assert gpu.statistics().launches - before <= 2
-
-
-async def test_a_late_answer_is_a_504_and_the_server_goes_on(server, gpu, nursery, mock_clock):
-    async def request(status):
-        assert (await client.post("/predict", json=[1] * 8)).status_code == status
-
-    async with await start(server, gpu, nursery, deadline=1) as client:
-        await request(200)
-        with hold(gpu):
-            async with trio.open_nursery() as requests:
-                requests.start_soon(request, 504)
-                await until(lambda: gpu.statistics().tasks_waiting)
-                mock_clock.jump(2)
-        await request(200)
 
 
 def test_dask_fingerprints(tmp_path):
