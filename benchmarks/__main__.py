@@ -22,6 +22,7 @@ GROUPS = (
     "other_kernels",
     "portal",
     "overload",
+    "decoding",
     "serving",
     "replicas",
     "ciphers",

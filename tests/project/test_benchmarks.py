@@ -16,7 +16,11 @@ from trio_gpu import GpuContext, crypto
 
 ROOT = Path(__file__).parents[2]
 #: What a group cannot measure anything without, on the CPU device.
-NEEDS = {"other_kernels": ["numba_cuda_mlir"], "serving": ["torch", "transformers"]}
+NEEDS = {
+    "decoding": ["torch", "transformers", "fastapi"],
+    "other_kernels": ["numba_cuda_mlir"],
+    "serving": ["torch", "transformers"],
+}
 
 
 def test_the_manual_shows_the_saved_figures():
