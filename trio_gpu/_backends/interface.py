@@ -204,8 +204,12 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
+    def record_on(self, event: int, stream: int) -> bool:
+        """As `record_if_busy`, but also if the stream is idle."""
+        raise NotImplementedError
+
     def has_reached(self, event: int) -> bool:
-        """For an event of `record_if_busy`. Quick. Never raises."""
+        """For an event of those two. Quick. Never raises."""
         raise NotImplementedError
 
     @abstractmethod

@@ -24,6 +24,8 @@ cdef struct Table:
     int (*submit)(Target*, Command* record) noexcept nogil
     # Event 0 stands for the end of the stream.
     int (*query)(Target*, uint64_t event) noexcept nogil
+    # The end of any library's stream. One that cannot be asked counts as busy.
+    int (*query_other)(Target*, uint64_t other) noexcept nogil
     int (*new_event)(Target*, uint64_t* event) noexcept nogil
 
 

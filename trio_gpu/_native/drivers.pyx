@@ -120,14 +120,21 @@ cdef int cuda_launch(uint64_t stream, Launch* launch) noexcept nogil:
     return cu.LaunchKernelEx(&config, launch.function, NULL, <void*>extra if size else NULL)
 
 
-cdef int cuda_wait_stream(Target* stream, uint64_t other) noexcept nogil:
-    """Wait for the other stream's present work, if it has any.
-
-    Asking about a stream that is being captured would spoil the capture. So would asking about the
-    default stream while a blocking one is.
+cdef bint is_captured(uint64_t stream) noexcept nogil:
+    """Asking about a stream that is being captured would spoil the capture. So would asking about
+    the default stream while a blocking one is.
     """
     cdef int capturing = 0
-    if cu.StreamIsCapturing(other, &capturing) == STREAM_CAPTURE_IMPLICIT or capturing:
+    return cu.StreamIsCapturing(stream, &capturing) == STREAM_CAPTURE_IMPLICIT or capturing
+
+
+cdef int cuda_query_other(Target* stream, uint64_t other) noexcept nogil:
+    return NOT_READY if is_captured(other) else cu.StreamQuery(other)
+
+
+cdef int cuda_wait_stream(Target* stream, uint64_t other) noexcept nogil:
+    """Wait for the other stream's present work, if it has any."""
+    if is_captured(other):
         return 0
     cdef int state = cu.StreamQuery(other)
     if state != NOT_READY:
@@ -178,7 +185,9 @@ cdef int cuda_new_event(Target* stream, uint64_t* event) noexcept nogil:
     return cu.EventCreate(event, EVENT_DISABLE_TIMING)
 
 
-cdef Table cuda_table = Table(cuda_enter, cuda_leave, cuda_submit, cuda_query, cuda_new_event)
+cdef Table cuda_table = Table(
+    cuda_enter, cuda_leave, cuda_submit, cuda_query, cuda_query_other, cuda_new_event
+)
 
 
 def cuda_driver(uint64_t context):
@@ -225,6 +234,11 @@ cdef int python_query(Target* stream, uint64_t event) noexcept with gil:
         return UNKNOWN_ERROR
 
 
+cdef int python_query_other(Target* stream, uint64_t other) noexcept nogil:
+    """It has no other streams, and 0 stands for this one."""
+    return NOT_READY if other else python_query(stream, 0)
+
+
 cdef int python_new_event(Target* stream, uint64_t* event) noexcept with gil:
     try:
         event[0] = (<object><void*>stream.context).new_event()
@@ -234,7 +248,7 @@ cdef int python_new_event(Target* stream, uint64_t* event) noexcept with gil:
 
 
 cdef Table python_table = Table(
-    python_enter, python_leave, python_submit, python_query, python_new_event
+    python_enter, python_leave, python_submit, python_query, python_query_other, python_new_event
 )
 
 

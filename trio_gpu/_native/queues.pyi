@@ -34,5 +34,7 @@ class Queue:
         """Whether the work before an event is done. Event 0 stands for the end of the stream."""
     def idle(self) -> bool:
         """Whether nothing is running or will run, be it done or lost in a fault. Never raises."""
+    def finds_idle(self, other: int) -> bool:
+        """Whether all the work of any library's stream is known to have ended well."""
     def _move(self, old: int, handle: int) -> None: ...
     def _renew(self, handle: int) -> None: ...

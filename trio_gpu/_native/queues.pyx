@@ -426,6 +426,15 @@ cdef class Queue:
     def idle(self):
         return self.ask(0, atomic_get(&self.state.posted)) != NOT_READY
 
+    def finds_idle(self, uint64_t other):
+        cdef Target* target = &self.state.target
+        cdef int entered, result
+        with nogil:
+            entered = target.table.enter(target)
+            result = target.table.query_other(target, other)
+            target.table.leave(target, entered)
+        return not result
+
     def _move(self, uint64_t old, uint64_t handle):
         """Later records go to that stream, and start after all the earlier ones."""
         move = records.as_bytes(records.command(records.MOVE, handle, 0, 0))

@@ -13,24 +13,28 @@ ordered by streams, and not by arrays.
 - A stream that the libraries are given first waits for the default stream.
 - Afterwards, the context's stream waits for the default stream.
 
-If the call is the stream's only user, those waits skip the buffer. If the stream is then idle when
-the function has returned, the call needs no event, and no more rounds than its thread does.
+Many functions end by fetching their result, and so leave no work behind. Their thread sees that,
+and the call then asks nothing of the context's stream. Otherwise, if the call is the stream's only
+user, those waits skip the buffer.
 """
 
 from __future__ import annotations
 
-import inspect
 import re
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
+from typing import Any, Generic, TypeVar
 
 import trio
 
 from .._arrays import imports
 from .._arrays.device_array import DeviceArray
 from .._arrays.libraries import DEFAULT_STREAM
+from .._runtime.call_threads import Call
 from .._runtime.stream import Stream
+from .._runtime.tracer import FunctionTimer
 from . import thread_settings
 from .copy import follow_producer
 
@@ -39,29 +43,111 @@ T = TypeVar("T")
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|ALLOC_FAILED|RESOURCE_EXHAUSTED", re.I)
 
 
-def _call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    result = thread_settings.call_on_stream(stream, fn, args)
-    if inspect.iscoroutine(result):
-        result.close()
-        raise TypeError(f"run_sync takes a blocking function, and {fn!r} is async: await it")
-    return result
+def _name_of(fn: object) -> str:
+    """This runs none of the user's code. A model's `repr` can take milliseconds, or raise."""
+    while type(fn) is partial or type(fn) is MethodType:
+        fn = fn.func if isinstance(fn, partial) else fn.__func__
+    if type(fn) is FunctionType or type(fn) is BuiltinFunctionType or type(fn) is type:
+        return fn.__name__
+    return type(fn).__name__
+
+
+class _Call(Call, Generic[T]):
+    """What the thread is given, and what it leaves. The thread may keep it a moment too long."""
+
+    __slots__ = ("args", "error", "fn", "left_work", "result", "stream", "timer")
+    result: T
+
+    def __init__(self, stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> None:
+        self.stream, self.fn, self.args, self.left_work = stream, fn, args, False
+        self.error: BaseException | None = None
+        tracer = stream.resources.tracer
+        self.timer = None
+        if tracer is not None:
+            self.timer = FunctionTimer(tracer, stream.device, stream.name, _name_of(fn))
+
+    def run(self) -> None:
+        stream, fn = self.stream, self.fn
+        handle = stream.handle
+        if self.timer is not None:
+            fn = self.timer.timing(fn, handle if stream.loans.for_libraries else None)
+        try:
+            if stream.was_abandoned:
+                raise stream.refusal()
+            self.result = result = thread_settings.call_on_stream(stream, fn, self.args)
+            if isinstance(result, CoroutineType):
+                result.close()
+                raise TypeError(
+                    f"run_sync takes a blocking function, and {_name_of(self.fn)} is async: "
+                    "await it"
+                )
+        except BaseException as error:
+            self.error = error
+        is_idle = stream.state.stream.finds_idle
+        if handle is None:
+            self.left_work = not is_idle(0)
+        elif handle != stream.handle or (stream.state.shared and not is_idle(handle)):
+            self.left_work = True
+        else:
+            self.left_work = not is_idle(DEFAULT_STREAM)
+
+    def in_use(self) -> Iterator[object]:
+        """The work that the function has queued may use all of this."""
+        yield imports.Keepsake((self.fn, self.args, getattr(self, "result", None)))
+        yield from (arg._block for arg in self.args if type(arg) is DeviceArray)
+
+    def take_result(self) -> T:
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.result
+        finally:
+            self.clear()
+
+    def clear(self) -> None:
+        self.fn = self.args = self.result = self.error = None  # type: ignore[assignment]
 
 
 async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
     if not callable(fn):
-        raise TypeError(f"run_sync takes a function and its arguments, not {fn!r}")
+        raise TypeError(f"run_sync takes a function and its arguments, not {type(fn).__name__}")
     await _follow_earlier_work(stream, args)
+    loans, handle, call = stream.loans, stream.handle, _Call(stream, fn, args)
+    running = loans.begin_call(call)
     try:
-        return await _call_and_wait(stream, fn, args)
-    except trio.Cancelled:
-        stream.loans.orphan_work()
+        try:
+            await running
+        finally:
+            loans.end_call(call)
+            idle = _follow_call(stream, call, handle)
+        result = call.take_result()
+    except Exception as error:
+        with stream.resources.health.noticing_faults():
+            stream.resources.stream_pool.check()  # a fault may be behind the error
+        _release_if_out_of_memory(error)
+        # Waiting lets go of what was retained. The function's error is not to be lost for that.
+        try:
+            await _wait(stream, idle)
+        except (trio.Cancelled, trio.ClosedResourceError):
+            loans.orphan_work()
         raise
+    except BaseException:
+        call.clear()
+        loans.orphan_work()
+        raise
+    try:
+        await _wait(stream, idle)
+    except trio.Cancelled:
+        loans.orphan_work()
+        raise
+    return result
 
 
 async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
     must_wait = stream.loans.may_have_unfinished_ops()
     if stream.handle is not None:
-        await stream.wait_until_unlocked()
+        if stream.lock.locked:
+            await stream.wait_until_unlocked()
         for producer, owner in imports.streams_of_caller(stream.device, args):
             if producer == DEFAULT_STREAM and (
                 not stream.loans.for_libraries
@@ -79,54 +165,36 @@ async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
     stream.check()
 
 
+def _follow_call(stream: Stream, call: _Call[Any], handle: int | None) -> bool:
+    """Order the stream after the function's work. Says whether all work has ended already."""
+    idle = not (call.left_work or (stream.state.has_work() and stream.loans.has_ops()))
+    if not idle:
+        used = [] if handle is None else [DEFAULT_STREAM]
+        if handle is not None and handle != stream.handle:  # `gpu.stream` was read meanwhile
+            used.append(handle)
+        idle = stream.loans.follow_call(call.in_use(), used)
+    if call.timer is not None:
+        call.timer.finish(None if idle else stream.state.buffer.callbacks)
+    return idle
+
+
 def _release_if_out_of_memory(error: BaseException) -> None:
     """A retry needs what the frames hold. For other errors, they are left to the debugger."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    if any(_OUT_OF_MEMORY.search(f"{type(each).__name__} {each.args[:1]}") for each in chain):
-        for each in chain:
+    chain: dict[int, BaseException] = {}
+    link: BaseException | None = error
+    while link is not None and id(link) not in chain:
+        chain[id(link)] = link
+        link = link.__context__ if link.__cause__ is None else link.__cause__
+    words = [type(each).__name__ for each in chain.values()]
+    words += [arg for each in chain.values() for arg in each.args[:1] if type(arg) is str]
+    if any(map(_OUT_OF_MEMORY.search, words)):
+        for each in chain.values():
             traceback.clear_frames(each.__traceback__)
 
 
-def _in_use(fn: object, args: Sequence[object], results: list[Any]) -> Iterator[object]:
-    """The work that `fn` has queued may use all of this."""
-    yield imports.Keepsake((fn, args, *results))
-    yield from (arg._block for arg in args if type(arg) is DeviceArray)
-
-
-async def _call_and_wait(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    workers = stream.resources.workers
-    handle = stream.handle
-    results: list[T] = []
-    stream.loans.begin_call()
-    try:
-        try:
-            results.append(
-                await workers.in_thread(workers.run_sync_limiter, _call_on_stream, stream, fn, args)
-            )
-        finally:
-            used = [] if handle is None else [DEFAULT_STREAM]
-            if handle is not None and handle != stream.handle:  # `gpu.stream` was read meanwhile
-                used.append(handle)
-            idle = stream.loans.end_call(_in_use(fn, args, results), used)
-    except Exception as error:
-        with stream.resources.health.noticing_faults():
-            stream.resources.stream_pool.check()  # a fault may be behind the error
-        _release_if_out_of_memory(error)
-        # Waiting lets go of what was retained. The function's error is not to be lost for that.
-        try:
-            await _wait(stream, idle)
-        except (trio.Cancelled, trio.ClosedResourceError):
-            stream.loans.orphan_work()
-        raise
-    await _wait(stream, idle)
-    return results[0]
-
-
 def _wait(stream: Stream, idle: bool) -> Awaitable[None]:
-    stream.check()
-    if not idle:
+    if not idle or stream.was_abandoned:
+        stream.check()
         return stream.waits.synchronize()
     stream.waits.count_needless_wait()
     return trio.lowlevel.checkpoint_if_cancelled()

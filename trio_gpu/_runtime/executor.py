@@ -192,11 +192,13 @@ class Executor:
 
     def _closed(self, stream: Stream) -> None:
         self._streams.remove(stream)
-        self._release(stream.state)
+        self._release(stream)
         self._roster.notify_progress()
 
-    def _release(self, state: StreamState) -> None:
-        """Once the stream is idle for good. Any thread may call this."""
+    def _release(self, stream: Stream) -> None:
+        """Once it is idle for good. Any thread may call this."""
+        state = stream.state
+        stream.loans.close()
         self._device.streams.discard(state)
         self._device.shared_streams.discard(state)
         state.close()
@@ -242,7 +244,7 @@ class Executor:
         while streams:
             for stream in [s for s in streams if _carry_on(s.state) and not s.loans.calls]:
                 streams.remove(stream)
-                self._release(stream.state)
+                self._release(stream)
             time.sleep(_PAUSE * bool(streams))
 
     async def drain(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from trio.lowlevel import enable_ki_protection
@@ -10,12 +10,16 @@ from trio.lowlevel import enable_ki_protection
 from .._arrays import exports
 from .._backends.interface import DeviceFault
 from .._core.stream_state import Status, StreamState
+from .call_threads import Call, CallLine
 from .door import Door
 from .resources import Resources
 from .waits import Waits
 
 # An export submits from whichever task asks for it, and that layer knows nothing of Trio.
 enable_ki_protection(exports.flush)
+
+#: Looking up a member of an enum is slow.
+_OPEN = Status.OPEN
 
 
 class Loans:
@@ -30,6 +34,9 @@ class Loans:
     ) -> None:
         self._state, self._door, self._waits, self._attend = state, door, waits, attend
         self._device, self._health = resources.device, resources.health
+        self._workers, self._roster = resources.workers, resources.roster
+        #: Where its `run_sync` calls wait for their thread, from the first of them on.
+        self._line: CallLine | None = None
         #: Whether PyTorch and CuPy use the stream in `run_sync`, rather than their default one.
         self.for_libraries = for_libraries
         #: Whether a user has it, and so may launch on it at any moment.
@@ -65,6 +72,9 @@ class Loans:
         if (self.handed_out or self._has_orphaned_work) and not self._state.stream.idle():
             return True
         self._has_orphaned_work = False
+        return self._state.has_work() and self.has_ops()
+
+    def has_ops(self) -> bool:
         return any(buffer.has_ops() for buffer in self._state.buffers())
 
     def follow_if_unused(self, *other_streams: int) -> bool:
@@ -77,15 +87,32 @@ class Loans:
             return False
         return not self._device.lock.locked and all(map(state.wait_for_stream, other_streams))
 
-    def begin_call(self) -> None:
+    def begin_call(self, call: Call) -> Awaitable[None]:
+        """Await the result, and then call `end_call` whatever happens."""
+        if self._line is None:
+            self._line = self._workers.call_lines.take()
         self.calls, self.was_lent = self.calls + 1, True
+        self._workers.running.add(call)
+        return self._line.run(call)
 
-    def end_call(self, retained: Iterable[object], other_streams: Sequence[int]) -> bool:
-        """The work that the function queued, here or on the other streams, may be using these.
+    def end_call(self, call: Call) -> None:
+        self.calls -= 1
+        self._workers.running.remove(call)
+        self._roster.notify_progress()
+        if self._state.status is not _OPEN:
+            self._attend()  # it may have been waiting to close
+
+    def close(self) -> None:
+        """The stream has had its last call. Any thread may call this."""
+        if self._line is not None:
+            self._workers.call_lines.give_back(self._line)
+            self._line = None
+
+    def follow_call(self, retained: Iterable[object], other_streams: Sequence[int]) -> bool:
+        """The work that a function has queued, here or on the other streams, may be using these.
 
         Says whether all work has ended already, as it often has when the loop has woken up.
         """
-        self.calls -= 1
         status = self._state.status
         if status in (Status.ABANDONED, Status.CLOSED):
             return False

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from time import perf_counter
-from typing import Literal
+from typing import Literal, TypeVar
 
 from trio.lowlevel import RunVar, Task
 
 from .._backends import records
+from .._backends.interface import DeviceFault
 from .._core.dependencies import Callback
 from .._core.device_state import DeviceState
 from .._errors import GpuMemoryError
 from .._timeline.spans import Recording, Span
 from .bridge import Bridge
 
+T = TypeVar("T")
 _COPIES = {
     records.UPLOAD: "upload",
     records.HOST_UPLOAD: "upload",
@@ -62,6 +64,64 @@ class Tracer:
         self.recording.add(Span("sync", label, context, "", 0, start, perf_counter()))
 
 
+def _read(device: DeviceState, start: int, end: int) -> tuple[float, float]:
+    """The times of two events that have been reached, and are then of no further use."""
+    (first, spare), (second, another) = map(device.backend.read_clock, (start, end))
+    device.timing_events.give_back(spare)
+    device.timing_events.give_back(another)
+    return first, second
+
+
+class FunctionTimer:
+    """Times the function of one `run_sync`, and the work that it queues on its library's stream."""
+
+    def __init__(self, tracer: Tracer, device: DeviceState, context: str, name: str) -> None:
+        self._add, self._device = tracer.recording.add, device
+        self._what = name, context, *tracer.bridge.caller()
+        self._times: list[float] = []
+        self._events: list[int] = []
+
+    def timing(self, fn: Callable[..., T], stream: int | None) -> Callable[..., T]:
+        """For the function's thread. None stands for the default stream."""
+
+        def timed(*args: object) -> T:
+            self._stamp(stream)
+            try:
+                return fn(*args)
+            finally:
+                self._stamp(stream)
+
+        return timed
+
+    def _stamp(self, stream: int | None) -> None:
+        backend, events = self._device.backend, self._device.timing_events
+        if (stream := stream or backend.default_stream) is not None:
+            with contextlib.suppress(GpuMemoryError, DeviceFault):
+                if backend.record_on(event := events.take(), stream):
+                    self._events.append(event)
+                else:
+                    events.give_back(event)
+        self._times.append(perf_counter())
+
+    def finish(self, callbacks: list[Callback] | None) -> None:
+        """If the work may not have ended, the callbacks are called once it has."""
+        if len(self._times) == 2:
+            self._add(Span("function", *self._what, self._times[0], self._times[1]))
+            if self._device.backend.default_stream is None:  # the host is the device
+                self._add(Span("kernel", *self._what, self._times[0], self._times[1]))
+        if len(self._events) == 2:
+            if callbacks is None:
+                self._add_device_span()
+            else:
+                callbacks.append(self._add_device_span)
+
+    def _add_device_span(self) -> None:
+        # A stream that was being captured is not waited for.
+        if self._device.backend.has_reached(self._events[1]):
+            with contextlib.suppress(DeviceFault):
+                self._add(Span("kernel", *self._what, *_read(self._device, *self._events)))
+
+
 class StreamTimer:
     """Puts a timing event before and after each piece of one stream's work."""
 
@@ -89,16 +149,11 @@ class StreamTimer:
         owner = self._task
         callbacks.append(
             lambda: self._add(
-                Span(kind, label, self._context, *owner, *map(self._read, (start, end)))
+                Span(kind, label, self._context, *owner, *_read(self._device, start, end))
             )
         )
         stamp = records.RECORD_EVENT
         return [records.command(stamp, start), record, records.command(stamp, end)]
-
-    def _read(self, event: int) -> float:
-        moment, spare = self._device.backend.read_clock(event)
-        self._device.timing_events.give_back(spare)
-        return moment
 
     def _describe(self, record: bytes) -> tuple[Literal["kernel", "copy"], str]:
         (work,) = records.decode(record)

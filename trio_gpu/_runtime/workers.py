@@ -16,6 +16,7 @@ from trio.lowlevel import enable_ki_protection
 from .._backends.interface import DeviceFault
 from .._core.device_state import DeviceState
 from .._native.copies import HostCopy
+from .call_threads import CallLines
 from .copy_watcher import CopyWatcher
 from .errors import Health
 from .loops import call_soon
@@ -91,7 +92,7 @@ class Workers:
         self._token = trio.lowlevel.current_trio_token()
         self._shared: dict[Hashable, Job[Any]] = {}
         self.copy_limiter = new_limiter(min(device.backend.cores + 1, 16))
-        self.run_sync_limiter = new_limiter(64)
+        self.call_lines = CallLines()
 
     def start(
         self, fn: Callable[[], T], *, exclusive: bool = False, key: Hashable | None = None

@@ -132,6 +132,10 @@ class CudaBackend(Backend):
                 return False
             return not cu.cuEventRecord(event, stream)[0]
 
+    def record_on(self, event: int, stream: int) -> bool:
+        with self.context.attached():
+            return not (any(cu.cuStreamIsCapturing(stream)) or cu.cuEventRecord(event, stream)[0])
+
     def has_reached(self, event: int) -> bool:
         with self.context.attached():
             return bool(cu.cuEventQuery(event)[0] != NOT_READY)
