@@ -2,14 +2,14 @@ import gc
 
 import pytest
 
-from .watching import Gate, children, shared_files
+from .watching import Gate, children, shared_files, strangers
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left(request):
-    before = children()
+def nothing_is_left():
+    strangers.update(children())
     yield
-    assert children() <= before
+    assert not children()
     if shared_files():
         gc.collect()
     assert not shared_files()

@@ -200,6 +200,11 @@ def test_tensors_of_any_layout_and_dtype_arrive_whole(torch, size):
     assert len(packing.pack(plain[1], "")) < 1000
 
 
+def test_an_array_that_will_not_name_its_device_still_crosses():
+    words = pytest.importorskip("pyarrow").array(["a", None])
+    assert packing.unpack(packing.pack(words, ""), "") == words
+
+
 class Spy:
     """Says on which threads it was pickled and unpickled."""
 

@@ -59,11 +59,10 @@ class Chaos:
             self.deeds[number] = ("fault", "hang")[count % 2]
         self.kill_at = set(self.rng.sample(range(CALLS), KILLS))
         self.numbers, self.outcomes, self.killed = iter(range(CALLS)), {}, set()
-        self.others = children()
 
     def kill_one(self):
         """A replica, a spare, or one that is starting."""
-        if victims := sorted(children() - self.others):
+        if victims := sorted(children()):
             self.killed.add(pid := self.rng.choice(victims))
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -156,4 +155,4 @@ async def test_a_start_can_be_cut_short_at_any_moment(gpu_device, setup, log, se
                 assert await replicas.call(1, "answer", 2) == 3
         except LostReplicaError as error:
             assert "SIGKILL" in str(error)
-    assert children() == chaos.others
+    assert not children()

@@ -2,6 +2,7 @@
 
 import pytest
 import trio
+from support.common import run_program
 
 from trio_gpu import LostReplicaError, open_replicas
 
@@ -48,3 +49,7 @@ async def test_a_cancelled_call_s_kernel_is_stopped(gpu_device, on_torch, gate):
         for index in range(2):
             assert (await replicas.call(on_torch.look_up, [index])).tolist() == [index]
         assert replicas.statistics().restarts == 1
+
+
+def test_the_parent_never_starts_cuda(gpu_device):
+    run_program("replicas_parent.py", gpu_device)

@@ -29,10 +29,14 @@ def is_alive(pid):
     return _status(pid)[0] != "Z"
 
 
+#: The children that earlier tests have left running, which are none of these tests' business.
+strangers = set()
+
+
 def children(parent=None):
     """Zombies too."""
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return {pid for pid in pids if int(_status(pid)[1]) == (parent or os.getpid())}
+    return {pid for pid in pids if int(_status(pid)[1]) == (parent or os.getpid())} - strangers
 
 
 def shared_files():

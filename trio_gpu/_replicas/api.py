@@ -126,6 +126,8 @@ class Replicas:
             await self._no_callers.wait()
         self._supervisor.leave()
         await self._supervisor.ended.wait()
+        if self._supervisor.exit_error is not None:
+            raise self._supervisor.exit_error
 
 
 async def _outcome(call: Call) -> Any:
@@ -202,5 +204,3 @@ async def _open(
         for packet in packets:
             if not isinstance(packet, bytes):
                 packet.close()
-    if supervisor.exit_error is not None:
-        raise supervisor.exit_error

@@ -17,7 +17,7 @@ from cuda.bindings import driver as cu
 from .._backends import discovery
 from .._backends.cpu.backend import CpuBackend
 from .._backends.cuda import driver
-from .._backends.interface import DeviceFault, DeviceInfo
+from .._backends.interface import DeviceInfo
 from .._runtime.errors import BrokenGpuError
 from .._runtime.executor import Executor
 from .._runtime.loops import start_thread
@@ -124,13 +124,11 @@ class _Calls:
         """A kernel may fault after its function has returned. The next call must not be blamed."""
         if self._context is None:
             return
-        try:
-            self._context.call(cu.cuCtxSynchronize)
-        except DeviceFault as fault:
+        with self._context.attached():
+            (result,) = cu.cuCtxSynchronize()
+        if result and result.name.removeprefix("CUDA_ERROR_") in driver.STICKY:
             detail = "" if error is None else f". The function raised {describe(error)}"
-            _give_up(self._channel, f"its device faulted with {fault}{detail}")
-        except driver.DriverError:
-            pass  # the device is unharmed
+            _give_up(self._channel, f"its device faulted with {result.name}{detail}")
 
     def succeed(self, number: int, result: object) -> None:
         self._wait_for_gpu(None)

@@ -53,12 +53,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
-        if not hasattr(type(value), "__dlpack_device__"):
-            if hasattr(type(value), "__cuda_array_interface__"):
-                raise _on_a_device(value)
-        elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             return self._reduce_tensor(value)
-        elif value.__dlpack_device__()[0] not in _ON_THE_HOST:
+        if _is_on_a_device(value):
             raise _on_a_device(value)
         return NotImplemented
 
@@ -105,6 +102,13 @@ def _tensor(
     tensor = flat.reshape(shape).detach().requires_grad_(requires_grad)
     vars(tensor).update(state)
     return tensor
+
+
+def _is_on_a_device(value: Any) -> bool:
+    if hasattr(type(value), "__dlpack_device__"):
+        with contextlib.suppress(Exception):  # Arrow's arrays of text have the method, and refuse
+            return value.__dlpack_device__()[0] not in _ON_THE_HOST
+    return hasattr(type(value), "__cuda_array_interface__")
 
 
 def _on_a_device(value: object) -> TypeError:
