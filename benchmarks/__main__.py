@@ -20,7 +20,7 @@ GROUPS = (
     "load",
     "integration",
     "other_kernels",
-    "portal",
+    "from_asyncio",
     "overload",
     "decoding",
     "serving",

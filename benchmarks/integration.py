@@ -12,6 +12,8 @@ import trio_gpu
 
 from .harness import check, peer, seconds, take_turns
 from .kernels import increment
+from .sizes import CROWDS
+from .small_jobs import blocking, in_tasks, torch_job
 
 
 async def graphs(gpu, report):
@@ -95,12 +97,28 @@ async def trivial_calls(gpu, report, quick, torch):
         for name, took in (await take_turns(ways, turns, warm_up=False)).items()
     }
     for ours, theirs, target in (
-        ("run_sync", "to_thread with a sync", 0.8),
+        ("run_sync", "to_thread with a sync", 1),
         ("run_sync with library_stream", "to_thread with a stream and a sync", None),
     ):
         if theirs in rates:
             ratio = rates[ours] / rates[theirs]
             report.add(f"a trivial call, {ours} / {theirs}", ratio, "x", target)
+
+
+async def small_torch_jobs(gpu, report, torch):
+    """The small job, written in PyTorch."""
+    job, count = partial(torch_job, torch), 2048
+    ways = {"a blocking loop": partial(blocking, job, count)}
+    for name, call in (("run_sync", gpu.run_sync), ("to_thread", trio.to_thread.run_sync)):
+        for crowd, tasks in CROWDS.items():
+            ways[f"{name}, {crowd}"] = partial(in_tasks, partial(call, job), tasks, count // tasks)
+    rates = await take_turns(ways, 5)
+    for name, rate in rates.items():
+        report.add(f"a small PyTorch job, {name}", rate, "jobs/s")
+    for crowd, tasks in CROWDS.items():
+        ratio = rates[f"run_sync, {crowd}"] / rates["a blocking loop"]
+        name = f"a small PyTorch job, run_sync, {crowd} / a blocking loop"
+        report.add(name, ratio, "x", 0.7 if tasks == 256 else None)
 
 
 async def serve(ask, inputs, expected, each):
@@ -180,6 +198,7 @@ async def measure(gpu, report, quick):
     torch = peer(gpu, report, "torch")
     await trivial_calls(gpu, report, quick, torch)
     if torch:
+        await small_torch_jobs(gpu, report, torch)
         await batching(gpu, report, torch)
         await foreign_launch(gpu, report, "PyTorch", torch.zeros(1024, device="cuda"))
     if cupy := peer(gpu, report, "cupy"):

@@ -13,6 +13,7 @@ from .kernels import add, increment, square
 
 VALUES = np.linspace(0, 2, 1024, dtype=np.float32)
 SQUARES = (VALUES * VALUES).tobytes()
+BLOCKING = "PyTorch, blocking"
 ONE_SYNC, A_GRAPH = "PyTorch, pinned, one sync for 256 jobs", "PyTorch, a graph for the job"
 PARKING = "Trio alone, 256 tasks that park and wake"
 ONE_SHAPE, NEW_SHAPES = "run, one shape", "run, a new length and grid at each call"
@@ -128,8 +129,14 @@ async def blocking(job, count):
     return count / (time.perf_counter() - start)
 
 
-async def tuned_torch(torch):
-    """PyTorch as its experts write it, with every buffer made beforehand."""
+def torch_job(torch):
+    x = torch.from_numpy(VALUES).cuda()
+    x *= x
+    return x.cpu().numpy()
+
+
+async def torch_ways(torch):
+    """PyTorch as most write it, and as its experts do, with every buffer made beforehand."""
     pinned = [torch.empty(1024, pin_memory=True) for _ in range(256)]
     buffers = [(each, each.numpy(), torch.empty(1024, device="cuda")) for each in pinned]
 
@@ -160,20 +167,15 @@ async def tuned_torch(torch):
         torch.cuda.synchronize()
         return view.copy()
 
-    return {ONE_SYNC: with_one_sync, A_GRAPH: lambda: blocking(with_a_graph, 2000)}
+    return {
+        ONE_SYNC: with_one_sync,
+        A_GRAPH: partial(blocking, with_a_graph, 2000),
+        BLOCKING: partial(blocking, partial(torch_job, torch), 2000),
+    }
 
 
 async def peers(gpu, report, torch):
-    ways = {}
-    if torch:
-        ways |= await tuned_torch(torch)
-
-        def with_torch():
-            x = torch.from_numpy(VALUES).cuda()
-            x *= x
-            return x.cpu().numpy()
-
-        ways["PyTorch, blocking"] = lambda: blocking(with_torch, 2000)
+    ways = await torch_ways(torch) if torch else {}
     if cupy := peer(gpu, report, "cupy"):
 
         def with_cupy():
@@ -324,13 +326,13 @@ async def measure(gpu, report, quick):
     for name, rate in rates.items():
         report.add(name, rate, "jobs/s")
     for name, other, target in (
-        ("run, 256 tasks", "PyTorch, blocking", 4.5),
+        ("run, 256 tasks", BLOCKING, 4.5),
         ("run, 256 tasks", ONE_SYNC, 2.3),
         ("run, 256 tasks", PARKING, 0.55),
         ("run, 256 tasks", "numba, to_thread per sync, 256 tasks", 25),
-        ("three calls, 256 tasks", "PyTorch, blocking", 2),
+        ("three calls, 256 tasks", BLOCKING, 2),
         ("three calls, 256 tasks", "numba, blocking", 6),
-        ("run, 1 task", "PyTorch, blocking", 1.5),
+        ("run, 1 task", BLOCKING, 1.5),
         ("run, 1 task", A_GRAPH, 1),
     ):
         if other in rates:

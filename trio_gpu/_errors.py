@@ -1,5 +1,10 @@
 """The exceptions that users catch, and that any layer may raise."""
 
+import logging
+
+#: For what goes wrong where no caller is waiting to be told.
+logger = logging.getLogger("trio_gpu")
+
 
 class GpuMemoryError(MemoryError):
     """There is no room for an allocation, and waiting would not make any."""

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import pytest
 import trio
@@ -12,10 +15,12 @@ from ._api.executor import open_gpu_executor
 from ._backends import discovery
 from .testing._busy import KeepBusy
 
-try:
-    from pytest_trio import trio_fixture
-except ImportError:
-    trio_fixture = None
+
+def _installed(plugin: str) -> Any:
+    return import_module(plugin) if find_spec(plugin) else None
+
+
+pytest_trio, pytest_asyncio = _installed("pytest_trio"), _installed("pytest_asyncio")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -55,19 +60,33 @@ def gpu_device(pytestconfig: pytest.Config) -> str:
     return _device(pytestconfig)
 
 
-async def _open(gpu_device: str) -> AsyncIterator[GpuContext]:
-    """A GpuContext. Its running work keeps Trio busy, and its held work does not."""
-    async with open_gpu_executor(gpu_device) as context:
-        instrument = KeepBusy(context)
-        trio.lowlevel.add_instrument(instrument)
-        try:
+@pytest.fixture
+def gpu(request: pytest.FixtureRequest, gpu_device: str) -> object:
+    """A GpuContext of a new executor, for a test of pytest-trio or of pytest-asyncio."""
+    if request.node.get_closest_marker("asyncio") and pytest_asyncio is not None:
+        return request.getfixturevalue("_gpu_under_asyncio")
+    if pytest_trio is None:
+        pytest.fail("the gpu fixture needs pytest-trio, or a test of pytest-asyncio", pytrace=False)
+    return request.getfixturevalue("_gpu_under_trio")
+
+
+if pytest_trio is not None:
+
+    @pytest_trio.trio_fixture
+    async def _gpu_under_trio(gpu_device: str) -> AsyncIterator[GpuContext]:
+        """Its running work keeps Trio busy, and its held work does not."""
+        async with open_gpu_executor(gpu_device) as context:
+            instrument = KeepBusy(context)
+            trio.lowlevel.add_instrument(instrument)
+            try:
+                yield context
+            finally:
+                trio.lowlevel.remove_instrument(instrument)
+
+
+if pytest_asyncio is not None:
+
+    @pytest_asyncio.fixture(loop_scope="function")
+    async def _gpu_under_asyncio(gpu_device: str) -> AsyncIterator[GpuContext]:
+        async with open_gpu_executor(gpu_device) as context:
             yield context
-        finally:
-            trio.lowlevel.remove_instrument(instrument)
-
-
-def _missing() -> None:
-    pytest.fail("the gpu fixture needs pytest-trio: pip install pytest-trio", pytrace=False)
-
-
-gpu = pytest.fixture(_missing) if trio_fixture is None else trio_fixture(_open)

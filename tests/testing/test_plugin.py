@@ -45,6 +45,51 @@ def test_the_plugin_with_no_gpu(pytester, monkeypatch, option, outcomes):
     pytester.runpytest_inprocess("--strict-markers", *option.split()).assert_outcomes(**outcomes)
 
 
+ASYNCIO_SUITE = """
+import asyncio
+
+import numpy as np
+import pytest
+import pytest_asyncio
+
+from trio_gpu import open_gpu_executor
+from trio_gpu.testing import hold
+
+@pytest.fixture
+def kind(gpu):
+    return gpu.device.kind
+
+@pytest.mark.asyncio
+async def test_fixture(gpu, kind):
+    assert kind == "cpu"
+    x = await gpu.to_device(np.arange(3))
+    with hold(gpu), pytest.raises(TimeoutError):
+        async with asyncio.timeout(0):
+            await gpu.to_host(x)
+    assert (await gpu.to_host(x)).tolist() == [0, 1, 2]
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def shared(gpu_device):
+    async with open_gpu_executor(gpu_device) as gpu:
+        yield gpu
+
+@pytest.mark.parametrize("turn", [1, 2])
+@pytest.mark.asyncio(loop_scope="module")
+async def test_one_executor_for_several_tests(shared, turn):
+    await shared.synchronize()
+    assert shared.statistics().checkpoints == turn
+"""
+
+
+@pytest.mark.parametrize("options", ["--asyncio-mode=strict", "--asyncio-mode=auto -p no:trio"])
+def test_the_plugin_with_pytest_asyncio(pytester, options):
+    pytest.importorskip("pytest_asyncio")
+    pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
+    pytester.makepyfile(ASYNCIO_SUITE)
+    result = pytester.runpytest_subprocess("--gpu=cpu", "-Werror", *options.split())
+    result.assert_outcomes(passed=3)
+
+
 DECLARED = """
 import numpy as np
 from numba import cuda

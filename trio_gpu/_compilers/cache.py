@@ -17,6 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .._errors import logger
+
 _PACKAGE = Path(__file__).parent.parent
 _names: dict[Any, str] = {}
 
@@ -103,7 +105,7 @@ class Entry:
     def write(self, code: bytes) -> None:
         if not _is_what_was_imported():  # parts of the compilers are imported only when needed
             return
-        with contextlib.suppress(OSError):
+        try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor, draft = tempfile.mkstemp(dir=self._path.parent, suffix=".draft")
             try:
@@ -112,6 +114,8 @@ class Entry:
                 os.replace(draft, self._path)
             finally:
                 Path(draft).unlink(missing_ok=True)
+        except OSError as error:
+            logger.info("a kernel was not cached, so the next process compiles it again: %s", error)
 
 
 def entry(kernel: Any, argtypes: Sequence[Any], target: str) -> Entry | None:

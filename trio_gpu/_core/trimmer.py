@@ -15,8 +15,8 @@ import threading
 import time
 from typing import Protocol
 
-from .._backends.interface import Backend, DeviceFault
-from .._errors import GpuMemoryError
+from .._backends.interface import Backend
+from .._errors import GpuMemoryError, logger
 from .driver_lock import DriverLock
 from .dropped_exports import DroppedExports
 from .markers import Marker
@@ -72,8 +72,10 @@ class Trimmer:
         try:
             with self._trimming, contextlib.suppress(GpuMemoryError):
                 self.look()
-        except DeviceFault:
-            return  # for good. An executor meets the fault at its own next call.
+        except Exception:
+            # If it is a fault, an executor meets it at its own next call.
+            logger.exception("idle memory can no longer be given back to the driver")
+            return
         self._is_set = False
         self.set_timer()
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from .._backends.interface import DeviceFault
+from .._errors import logger
 
 
 class BrokenGpuError(trio.BrokenResourceError):
@@ -34,11 +35,6 @@ def other_thread() -> RuntimeError:
     )
 
 
-def check_in_trio() -> None:
-    if not trio.lowlevel.in_trio_task():
-        raise RuntimeError("only a Trio task can await this.") from None
-
-
 class Health:
     """Whether an executor has failed, and whether its block has been left."""
 
@@ -57,6 +53,7 @@ class Health:
         if self.fault is None and not self.left and threading.get_ident() == self._thread:
             self.fault = self._describe(error), cause
             self._on_fault()
+            logger.error("an executor has ended, because %s", self.fault[0])
         return _broken(*self.fault or (f"the device has failed: {error}", cause))
 
     @contextlib.contextmanager

@@ -260,7 +260,8 @@ class Executor:
         for pool in (self._device.memory, self._device.pinned):
             if not self._device.streams and pool.reserved_bytes() > _KEPT_SEGMENTS * SEGMENT:
                 shrink = partial(pool.shrink, _KEPT_SEGMENTS)
-                await self._workers.start(shrink, exclusive=True).done.wait()
+                self._workers.start(shrink, exclusive=True)
+        await self.drain()
 
     async def trim(self) -> None:
         device = self._device

@@ -15,6 +15,7 @@ from trio.lowlevel import enable_ki_protection
 
 from .._backends.interface import DeviceFault
 from .._core.device_state import DeviceState
+from .._errors import logger
 from .._native.copies import HostCopy
 from .call_threads import CallLines
 from .copy_watcher import CopyWatcher
@@ -29,15 +30,19 @@ class Job(Generic[T]):
 
     def __init__(self, health: Health) -> None:
         self._health = health
-        self.done = trio.Event()
+        self._done = trio.Event()
         self._outcome: outcome.Outcome[T]
 
     def finish(self, result: outcome.Outcome[T]) -> None:
         self._outcome = result
-        self.done.set()
+        if isinstance(result, outcome.Error) and not self._done.statistics().tasks_waiting:
+            error = result.error
+            if not isinstance(error, DeviceFault):  # which the executor meets, and logs, itself
+                logger.error("work that no task was waiting for has failed", exc_info=error)
+        self._done.set()
 
     async def result(self) -> T:
-        await self.done.wait()
+        await self._done.wait()
         if isinstance(self._outcome, outcome.Value):
             value: T = self._outcome.value
             return value
