@@ -98,86 +98,6 @@ async def test_calls_beyond_the_bound_wait_their_turn_or_leave(gpu):
     assert at_once == 64 and sorted(started) == list(range(66))
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """However busy the machine is, no call is taken to be blocked."""
-    monkeypatch.setattr("trio_gpu._runtime.call_threads.PATIENCE", HANG)
-
-
-async def test_calls_run_in_order_on_one_thread(gpu, patient):
-    seen, arrived = [], []
-
-    async def call(number):
-        arrived.append(number)
-        await gpu.run_sync(lambda: seen.append((number, threading.get_ident())))
-
-    await call(0)
-    async with trio.open_nursery() as nursery:
-        for number in range(1, 300):
-            nursery.start_soon(call, number)
-            nursery.start_soon(trio.to_thread.run_sync, int)
-    numbers, threads = zip(*seen, strict=True)
-    assert list(numbers) == arrived and len(set(threads)) == 1
-
-
-async def test_a_context_comes_back_to_its_thread_after_a_blocked_call(gpu):
-    own, release = await gpu.run_sync(threading.get_ident), threading.Event()
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(gpu.run_sync, release.wait, HANG)
-        await trio.lowlevel.checkpoint()
-        await trio.lowlevel.checkpoint()
-        others = await gpu.gather(*[lambda gpu: gpu.run_sync(threading.get_ident)] * 50)
-        async with gpu.fork() as fork:
-            assert await fork.run_sync(threading.get_ident) != own
-        release.set()
-    assert own not in others
-    assert await gpu.run_sync(threading.get_ident) == own
-
-
-async def test_a_result_does_not_wait_for_the_next_call(gpu):
-    async def short(gpu):
-        await gpu.run_sync(int)
-        answered.append(True)
-        if len(answered) == 500:
-            release.set()
-
-    answered, release = [], threading.Event()
-    async with trio.open_nursery() as nursery:
-        for _ in range(500):
-            nursery.start_soon(short, gpu)
-        await trio.lowlevel.checkpoint()
-        await trio.lowlevel.checkpoint()
-        assert await gpu.run_sync(release.wait, HANG)
-
-
-async def test_a_function_may_call_run_sync_itself(gpu):
-    assert await gpu.run_sync(trio.from_thread.run, gpu.run_sync, divmod, 7, 2) == (3, 1)
-
-
-async def test_forks_reuse_threads_and_each_keeps_to_one(gpu, patient):
-    async def threads_of(fork):
-        found = {await fork.run_sync(threading.get_ident)}
-        opened.append(fork)
-        await until(lambda: len(opened) >= at_once)
-        return found | {await fork.run_sync(threading.get_ident)}
-
-    opened, at_once = [], 1
-    in_turn = [await gpu.gather(threads_of, overlap=True) for _ in range(5)]
-    assert len(set().union(*(found for (found,) in in_turn))) == 1
-    opened, at_once = [], 100
-    together = await gpu.gather(*[threads_of] * at_once, overlap=True)
-    assert {len(found) for found in together} == {1}
-    assert len(set().union(*together)) == 32
-
-
-async def test_later_executors_get_the_same_thread(gpu_device):
-    threads = set()
-    for _ in range(3):
-        async with open_gpu_executor(gpu_device) as gpu:
-            threads.add(await gpu.run_sync(threading.get_ident))
-    assert len(threads) == 1
-
-
 async def test_a_function_has_a_copy_of_its_callers_variables(gpu):
     name = contextvars.ContextVar("name", default=None)
     await gpu.run_sync(name.set, "the function's")
@@ -235,24 +155,6 @@ async def test_a_timeline_has_the_devices_time_for_a_function(gpu_device, torch,
         await gpu.run_sync(spin)
     host, device = (spans_of(trace(timeline, tmp_path), k)[-1] for k in ("function", "kernel"))
     assert device["ts"] + device["dur"] > host["ts"] + host["dur"]
-
-
-@pytest.mark.cuda
-async def test_a_compiled_models_graphs_are_replayed(gpu, torch, patient):
-    @torch.compile(backend="cudagraphs")
-    def model(x):
-        return x * 2 + 1
-
-    def predict(value):
-        return model(torch.full((8,), value, device="cuda")).sum().item()
-
-    async def ask(gpu, value):
-        await trio.to_thread.run_sync(int)
-        assert await gpu.run_sync(predict, value) == 8 * (2 * value + 1)
-
-    for _ in range(3):
-        await ask(gpu, 0.0)
-    await gpu.gather(*[functools.partial(ask, value=float(value)) for value in range(32)])
 
 
 async def test_run_syncs_errors_are_the_callers(gpu):

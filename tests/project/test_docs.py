@@ -2,6 +2,8 @@
 
 A block that defines `test_` functions runs under pytest. The line before a block may say what it
 needs, as in `<!-- needs: cuda, torch -->`: a GPU, or packages.
+
+The tutorial's programs run under asyncio too, with the changes that it tells its readers to make.
 """
 
 import re
@@ -28,7 +30,16 @@ def blocks():
             needs = re.findall(r"[\w.]+", match[1] or "")
             marks = [pytest.mark.cuda] * ("cuda" in needs)
             packages = [need for need in needs if need != "cuda"]
-            yield pytest.param(match[2], packages, id=f"{page.name}-{number}", marks=marks)
+            name = f"{page.name}-{number}"
+            yield pytest.param(match[2], packages, id=name, marks=marks)
+            if page.name == "tutorial.md":
+                yield pytest.param(for_asyncio(match[2]), packages, id=f"{name}-asyncio")
+
+
+def for_asyncio(source):
+    source = source.replace("import trio\n", "import asyncio\n")
+    source = source.replace("trio.run(main)", "asyncio.run(main())")
+    return re.sub(r"^( *)\S.*  # or: ", r"\1", source, flags=re.M)
 
 
 @pytest.mark.parametrize(("source", "packages"), list(blocks()))
@@ -40,14 +51,15 @@ def test_block(source, packages, gpu_device, tmp_path, monkeypatch):
     program = tmp_path / "block.py"
     program.write_text(source, encoding="utf-8")
     if re.search(r"^(async )?def test_", source, re.M):
-        run_pytest(program)
+        run_pytest(program, source)
     else:
         monkeypatch.setattr(sys, "argv", [program.name])
         runpy.run_path(str(program), run_name="__main__")
 
 
-def run_pytest(program):
-    command = [sys.executable, "-m", "pytest", "-q", "-o", "trio_mode=true", program.name]
+def run_pytest(program, source):
+    command = [sys.executable, "-m", "pytest", "-q", program.name]
+    command += ["-o", "asyncio_mode=auto" if "asyncio" in source else "trio_mode=true"]
     if not entry_points(group="pytest11", name="trio_gpu"):
         command += ["-p", "trio_gpu._pytest_plugin"]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
@@ -56,7 +68,7 @@ def run_pytest(program):
 
 def test_no_block_is_missed():
     fences = sum(page.read_text(encoding="utf-8").count("```py") for page in PAGES)
-    assert len(list(blocks())) == fences > 0
+    assert sum(not block.id.endswith("-asyncio") for block in blocks()) == fences > 0
 
 
 def test_the_reference_names_everything_public():
