@@ -46,10 +46,13 @@ async def test_tasks_of_both_libraries_share_one_sync(loop_kind, gpu_device):
         with hold(gpu):
             await gpu.launch(bump, array, 0, **ONE)
             before = gpu.statistics().syncs
+            first = asyncio.create_task(gpu.synchronize())
+            await until(lambda: gpu.statistics().syncs > before)  # the next waits for this one
             reads = asyncio.gather(gpu.to_host(array), portal.call(gpu.to_host, array))
-            await until_waiting(gpu, 2)
+            await until_waiting(gpu, 3)
+        await first
         assert [read[0] for read in await reads] == [1, 1]
-        assert gpu.statistics().syncs - before == 1
+        assert gpu.statistics().syncs - before == 2
 
 
 @pytest.mark.parametrize("nbytes", [8, INLINE + 8, AT_ONCE + 8])

@@ -99,19 +99,13 @@ class GpuContext:
         return numba_stream
 
     @enable_ki_protection
-    async def _call(
-        self, call: Callable[..., Awaitable[A]], *args: object, waits: bool = False
-    ) -> A:
-        """A cancelled call has done nothing. One that `waits` yields there, so need not here."""
+    async def _call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
+        """A cancelled call has done nothing."""
+        self._queue.announce()
         if not in_trio_task():
-            self._queue.announce()
-            return await self._bridge.call(partial(self._call, call, *args, waits=waits))
+            return await self._bridge.call(self._call, call, *args)
         try:
-            if waits:
-                await checkpoint_if_cancelled()
-            else:
-                self._queue.announce()
-                await checkpoint()
+            await checkpoint()
             self._queue.check()
             return await call(self._queue, *args)
         except BaseException as error:
@@ -289,13 +283,19 @@ class GpuContext:
             await leaving(error, self._bridge)
             raise
 
+    @enable_ki_protection
     async def run_sync(self, fn: Callable[[*Args], A], *args: *Args) -> A:
         """Call `fn` in a thread once this context's work has ended, and wait for `fn`'s own."""
         check_our_calls_awaited(args, "an argument")
+        stream = self._stream
         try:
-            return await self._call(run_sync.run_sync, fn, args, waits=True)
-        except Exception as error:
-            note_unawaited(error, args, "an argument")
+            await self._bridge.checkpoint_if_cancelled()
+            stream.check()
+            return await run_sync.run_sync(stream, fn, args)
+        except BaseException as error:
+            await leaving(error, self._bridge)
+            if isinstance(error, Exception):
+                note_unawaited(error, args, "an argument")
             raise
 
     async def trim(self) -> None:

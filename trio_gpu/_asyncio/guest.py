@@ -8,19 +8,20 @@ another thread wait for its I/O and its timers.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import sys
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import outcome
 import trio
-from trio.lowlevel import Task, current_task, in_trio_task
+from trio.lowlevel import Abort, Task, current_task, in_trio_task
 
 from .._runtime import bridge
-from .calls import Calls
+from .calls import Calls, shielded_from_anyio
 from .signals import DeferredSignals
 
 T = TypeVar("T")
@@ -56,21 +57,41 @@ async def start_task(async_fn: Callable[[], Awaitable[None]], report: Report) ->
 
 
 class _Sleeper:
-    """An asyncio task in a `parking.Group`."""
+    """An asyncio task's one wait. If it `lingers`, Trio gets ready for that task's next call."""
 
-    __slots__ = ("_bridge", "future")
+    __slots__ = ("_bridge", "_is_woken", "_lingers", "future")
 
-    def __init__(self, bridge: GuestBridge) -> None:
+    def __init__(self, bridge: GuestBridge, lingers: bool) -> None:
         self._bridge, self.future = bridge, bridge.loop.create_future()
+        self._lingers, self._is_woken = lingers, False
 
     def wake(self, error: BaseException | None = None) -> None:
+        self._is_woken = True
         if self.future.done():
             return
         if error is None:
             self.future.set_result(None)
         else:
             self.future.set_exception(error)
-        self._bridge.linger()
+        if self._lingers:
+            self._bridge.linger()
+
+    async def wait(self, abort: Callable[[Callable[[], NoReturn]], Abort]) -> None:
+        """asyncio cancels a task only once, so that is raised even if the wait could not end."""
+        try:
+            await self.future
+        except asyncio.CancelledError:
+            if not self._is_woken and abort(_raise_cancelled) is Abort.FAILED:
+                with shielded_from_anyio():
+                    while not self._is_woken:
+                        self.future = self._bridge.loop.create_future()
+                        with contextlib.suppress(asyncio.CancelledError):
+                            await self.future
+            raise
+
+
+def _raise_cancelled() -> NoReturn:
+    raise asyncio.CancelledError
 
 
 class GuestBridge(bridge.Bridge):
@@ -120,13 +141,26 @@ class GuestBridge(bridge.Bridge):
             await asyncio.sleep(0)
 
     async def park(self, group: dict[Any, None]) -> None:
-        sleeper = _Sleeper(self)
+        sleeper = _Sleeper(self, lingers=True)
         group[sleeper] = None
         try:
             await sleeper.future
         finally:
             group.pop(sleeper, None)
             del sleeper  # or an error, its traceback and the arrays in it would form a cycle
+
+    def sleeper(self, *, lingers: bool = False) -> _Sleeper:
+        return _Sleeper(self, lingers)
+
+    def from_threads(self) -> Callable[[Callable[[], None]], object]:
+        """Trio's own way would take one more thread, and would end with the guest."""
+        loop, context = self.loop, contextvars.Context()
+
+        def call_soon(fn: Callable[[], None]) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(fn, context=context)
+
+        return call_soon
 
     def caller(self, task: Task | None = None) -> tuple[str, int]:
         if task is None and not in_trio_task():

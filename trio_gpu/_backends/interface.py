@@ -186,6 +186,9 @@ class Backend(ABC):
         """
         return nullcontext()
 
+    def make_current(self) -> None:  # noqa: B027
+        """As `attached`, but for good: for a thread of our own. Quicker."""
+
     def device_of(self, address: int) -> int | None:
         """Which GPU has this memory, if there are several and it is one's own. Quick."""
         return None

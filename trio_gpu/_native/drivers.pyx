@@ -50,6 +50,7 @@ cdef struct LaunchConfig:
 
 cdef struct Cuda:
     int (*CtxGetCurrent)(uint64_t*) noexcept nogil
+    int (*CtxSetCurrent)(uint64_t) noexcept nogil
     int (*CtxPushCurrent)(uint64_t) noexcept nogil
     int (*CtxPopCurrent)(uint64_t*) noexcept nogil
     int (*ThreadExchangeStreamCaptureMode)(int*) noexcept nogil
@@ -72,7 +73,7 @@ cdef struct Cuda:
 
 #: The driver's names for the fields of `Cuda`, in their order, and the CUDA version of those types.
 _NAMES = """
-cuCtxGetCurrent cuCtxPushCurrent cuCtxPopCurrent cuThreadExchangeStreamCaptureMode
+cuCtxGetCurrent cuCtxSetCurrent cuCtxPushCurrent cuCtxPopCurrent cuThreadExchangeStreamCaptureMode
 cuLaunchKernelEx cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyAsync cuMemsetD8Async
 cuMemsetD16Async cuMemsetD32Async cuGraphLaunch cuEventCreate cuEventRecord cuEventQuery
 cuStreamQuery cuStreamIsCapturing cuStreamWaitEvent cuStreamWaitValue32 cuLaunchHostFunc
@@ -203,6 +204,15 @@ def cuda_driver(uint64_t context):
     cdef Driver driver = Driver()
     driver.table, driver.context = &cuda_table, context
     return driver
+
+
+def make_current(uint64_t context):
+    """For the context of a `cuda_driver`. If it is current already, this keeps the GIL."""
+    cdef uint64_t current = 0
+    cu.CtxGetCurrent(&current)
+    if current != context:
+        with nogil:
+            cu.CtxSetCurrent(context)  # if that fails, the thread's later calls will say why
 
 
 # A device that is written in Python. Its context is an object with the same three functions.

@@ -20,9 +20,10 @@ user, those waits skip the buffer.
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
 from typing import Any, Generic, TypeVar
@@ -126,40 +127,40 @@ async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object])
             stream.resources.stream_pool.check()  # a fault may be behind the error
         _release_if_out_of_memory(error)
         # Waiting lets go of what was retained. The function's error is not to be lost for that.
-        try:
+        with contextlib.suppress(trio.Cancelled, trio.ClosedResourceError):
             await _wait(stream, idle)
-        except (trio.Cancelled, trio.ClosedResourceError):
-            loans.orphan_work()
         raise
-    except BaseException:
+    except BaseException as cancelled:
+        if call.error is not None:  # under asyncio, a cancellation takes its place
+            cancelled.__cause__ = call.error
         call.clear()
         loans.orphan_work()
         raise
-    try:
+    if idle and not (stream.was_abandoned or call.was_cancelled):
+        stream.waits.count_needless_wait()
+    else:
         await _wait(stream, idle)
-    except trio.Cancelled:
-        loans.orphan_work()
-        raise
     return result
 
 
 async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
-    must_wait = stream.loans.may_have_unfinished_ops()
+    bridge, must_wait = stream.bridge, stream.loans.may_have_unfinished_ops()
     if stream.handle is not None:
-        if stream.lock.locked:
-            await stream.wait_until_unlocked()
+        while stream.lock.locked:
+            await bridge.call(stream.wait_until_unlocked)
         for producer, owner in imports.streams_of_caller(stream.device, args):
             if producer == DEFAULT_STREAM and (
                 not stream.loans.for_libraries
                 or (not must_wait and stream.loans.follow_if_unused(producer))
             ):
                 continue
-            await stream.enqueue(follow_producer, (producer, imports.Keepsake(owner)))
+            await bridge.call(stream.enqueue, follow_producer, (producer, imports.Keepsake(owner)))
             must_wait |= producer not in (DEFAULT_STREAM, stream.handle)
     if must_wait:
         await stream.waits.reach(stream.door.record())
     if stream.handle is not None and stream.loans.for_libraries:
-        await stream.wait_until_unlocked()
+        while stream.lock.locked:
+            await bridge.call(stream.wait_until_unlocked)
         if stream.state.has_work() or not stream.state.shared:
             stream.loans.share()
     stream.check()
@@ -192,9 +193,14 @@ def _release_if_out_of_memory(error: BaseException) -> None:
             traceback.clear_frames(each.__traceback__)
 
 
-def _wait(stream: Stream, idle: bool) -> Awaitable[None]:
-    if not idle or stream.was_abandoned:
-        stream.check()
-        return stream.waits.synchronize()
-    stream.waits.count_needless_wait()
-    return trio.lowlevel.checkpoint_if_cancelled()
+async def _wait(stream: Stream, idle: bool) -> None:
+    try:
+        if not idle or stream.was_abandoned:
+            stream.check()
+            await stream.waits.synchronize()
+        else:
+            stream.waits.count_needless_wait()
+            await stream.bridge.checkpoint_if_cancelled()
+    except BaseException:
+        stream.loans.orphan_work()
+        raise

@@ -99,10 +99,6 @@ def _cupy_stream(cupy: Any, handle: int | None, index: int) -> Any:
     return cupy.cuda.ExternalStream(handle, index)
 
 
-def _handle_for_libraries(stream: Stream) -> int | None:
-    return stream.handle if stream.loans.for_libraries else None
-
-
 def move_libraries(stream: Stream, earlier: int | None) -> None:
     """The stream has a new handle. If this thread's libraries have the earlier one, they follow."""
     torch: Any = sys.modules.get("torch")
@@ -115,36 +111,38 @@ def move_libraries(stream: Stream, earlier: int | None) -> None:
         _cupy_stream(cupy, stream.handle, index).use()
 
 
-def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    """Call it on the stream that whichever of the two libraries has been imported is to use."""
-    with stream.device.backend.attached():
-        try:
-            return _call_in_torch(stream, fn, args)
-        finally:
-            # The function may have been the first to import it. Before 2.4, it lacks these calls.
-            torch = sys.modules.get("torch")
-            is_recent = hasattr(torch, "get_autocast_dtype")
-            if is_recent and hasattr(torch, "set_default_device") and not _has_defaults(torch):
-                _restore_defaults(torch)
-
-
-def _call_in_torch(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    """It uses what `inference_mode` and `torch.cuda.stream` do: they take several times as long."""
-    torch: Any = sys.modules.get("torch")
-    if torch is None:
-        return _call_in_cupy(stream, fn, args)
-    with torch._C._InferenceMode(False):  # which turns grad mode on too
-        if stream.handle is not None and _starts_cuda(torch):
-            # Our context is current, and so our device is. Setting a stream makes it so again.
-            index = stream.device.info.index
-            torch._C._cuda_setStream(*_torch_stream(torch, _handle_for_libraries(stream), index))
-        return _call_in_cupy(stream, fn, args)
-
-
-def _call_in_cupy(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    cupy: Any = sys.modules.get("cupy")
-    if cupy is None or stream.handle is None:
-        return fn(*args)
+def _use_stream(stream: Stream, handle: int | None) -> None:
+    """Put the libraries that have been imported on the stream's device, and on that handle."""
+    stream.device.backend.make_current()
     index = stream.device.info.index
-    with cupy.cuda.Device(index), _cupy_stream(cupy, _handle_for_libraries(stream), index):
-        return fn(*args)
+    torch: Any = sys.modules.get("torch")
+    if (
+        torch is not None
+        and _starts_cuda(torch)
+        and torch._C._cuda_getCurrentRawStream(index) != (handle or 0)
+    ):
+        torch._C._cuda_setStream(*_torch_stream(torch, handle, index))
+    cupy: Any = sys.modules.get("cupy")
+    if cupy is not None and cupy.cuda.get_current_stream(index).ptr != (handle or 0):
+        _cupy_stream(cupy, handle, index).use()
+
+
+def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
+    handle, is_lent = stream.handle, stream.loans.for_libraries
+    if handle is not None:
+        _use_stream(stream, handle if is_lent else None)
+    torch: Any = sys.modules.get("torch")
+    try:
+        if torch is None:
+            return fn(*args)
+        # This is inside `inference_mode`, which takes several times as long.
+        with torch._C._InferenceMode(False):  # which turns grad mode on too
+            return fn(*args)
+    finally:
+        if handle is not None and is_lent:
+            _use_stream(stream, None)  # the thread's next call may be for another device
+        # The function may have been the first to import it. Before 2.4, it lacks these calls.
+        torch = sys.modules.get("torch")
+        is_recent = hasattr(torch, "get_autocast_dtype")
+        if is_recent and hasattr(torch, "set_default_device") and not _has_defaults(torch):
+            _restore_defaults(torch)

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, TypeVarTuple
+from functools import partial
+from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import trio
-from trio.lowlevel import RunVar, Task, current_task, in_trio_task
+from trio.lowlevel import Abort, RunVar, Task, current_task, in_trio_task
+
+from .loops import call_soon
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+
+class AsyncioSleeper(Protocol):
+    """An asyncio task's one wait: its `wait_task_rescheduled` and its `reschedule`."""
+
+    def wait(self, abort: Callable[[Callable[[], NoReturn]], Abort]) -> Awaitable[None]: ...
+
+    def wake(self, error: BaseException | None = None) -> None: ...
 
 
 class Bridge:
@@ -50,6 +61,14 @@ class Bridge:
         """`parking.park`, for an asyncio task."""
         self.check()
         raise NotImplementedError
+
+    def sleeper(self) -> AsyncioSleeper:
+        """For the current asyncio task."""
+        raise NotImplementedError
+
+    def from_threads(self) -> Callable[[Callable[[], None]], object]:
+        """The loop's `call_soon`, for any thread. It does nothing once the loop has gone."""
+        return partial(call_soon, trio.lowlevel.current_trio_token())
 
 
 of_this_run = RunVar("trio_gpu bridge", Bridge())

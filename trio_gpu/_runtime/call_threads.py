@@ -22,15 +22,15 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import NoReturn
 
-import outcome
 import sniffio
 import trio
 
 # `trio.from_thread` finds the waiting task in this. Trio has no public way to adopt a thread.
 from trio._threads import PARENT_TASK_DATA
-from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, current_task, in_trio_task, wait_task_rescheduled
 
-from .loops import call_soon
+from . import parking
+from .bridge import Bridge
 
 #: A call that has run for so many seconds is taken to be blocked. With each further one that is,
 #: the next is given half as long.
@@ -90,11 +90,16 @@ class Call:
     __slots__ = ("_cancellation", "_context", "_task", "_ticket")
     _cancellation: list[Callable[[], NoReturn] | None]
     _context: contextvars.Context
-    _task: trio.lowlevel.Task
+    _task: parking.Sleeper
     _ticket: dict[str, bool]
 
     def run(self) -> None:
         raise NotImplementedError
+
+    @property
+    def was_cancelled(self) -> bool:
+        """After it had begun."""
+        return self._cancellation[0] is not None
 
     def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
         if self._take():
@@ -112,7 +117,8 @@ class CallLine:
 
     def __init__(self, standbys: threading.Semaphore) -> None:
         self._thread, self._standbys = _Thread.take(), standbys
-        self._token = trio.lowlevel.current_trio_token()
+        self._token, self._bridge = trio.lowlevel.current_trio_token(), Bridge.current()
+        self._call_soon = self._bridge.from_threads()
         #: How many contexts use it.
         self.users = 0
         self._waiting: collections.deque[Call] = collections.deque()
@@ -122,9 +128,9 @@ class CallLine:
         #: How many calls have been made and not yet answered.
         self._unanswered = 0
         #: The tasks whose calls have ended, and when the loop was last told of any.
-        self._ended: collections.deque[trio.lowlevel.Task] = collections.deque()
+        self._ended: collections.deque[parking.Sleeper] = collections.deque()
         self._handed_over = 0.0
-        self._has_standby = self._is_ticking = False
+        self._has_standby = self._is_ticking = self._will_wake = False
         self._changing_standby, self._closed = threading.Lock(), threading.Event()
 
     def close(self) -> None:
@@ -135,7 +141,8 @@ class CallLine:
 
     async def run(self, call: Call) -> None:
         """If it is cancelled once the call has begun, it still returns only when that has ended."""
-        call._task, call._context = current_task(), contextvars.copy_context()
+        call._task = task = current_task() if in_trio_task() else self._bridge.sleeper()
+        call._context = contextvars.copy_context()
         call._cancellation, call._ticket = [None], {"ticket": True}
         self._waiting.append(call)
         self._thread.jobs.put(self._run_on_own_thread)
@@ -143,6 +150,8 @@ class CallLine:
         try:
             if self._unanswered > 1 and not self._has_standby:
                 self._start_standby()
+            if not isinstance(task, Task):
+                return await task.wait(call._abort)
             while (message := await wait_task_rescheduled(call._abort)) is not None:
                 if hasattr(message, "run"):  # from `trio.from_thread.run`, or else its `run_sync`
                     await message.run()
@@ -153,8 +162,8 @@ class CallLine:
             del call._context
 
     def _wake_ended(self) -> None:
-        for _ in range(len(self._ended)):
-            reschedule(self._ended.popleft(), outcome.Value(None))
+        self._will_wake = False  # first, so that a call that ends now asks again
+        parking.wake_all([self._ended.popleft() for _ in range(len(self._ended))])
 
     # The threads' side.
 
@@ -174,8 +183,10 @@ class CallLine:
                     self._hand_over()
                 return False
         task, thread, parent = call._task, threading.get_ident(), PARENT_TASK_DATA
-        parent.token, parent.abandon_on_cancel = self._token, False
-        parent.cancel_register, parent.task_register = call._cancellation, [task]
+        # Trio cannot run a function in an asyncio task. If it is "abandoned", it starts its own.
+        in_trio = task if isinstance(task, Task) else None
+        parent.token, parent.abandon_on_cancel = self._token, in_trio is None
+        parent.cancel_register, parent.task_register = call._cancellation, [in_trio]
         self._running[thread] = perf_counter()
         call._context.run(_run_outside_async, call)
         del parent.cancel_register, parent.task_register, parent.token, call
@@ -187,7 +198,9 @@ class CallLine:
 
     def _hand_over(self) -> None:
         self._handed_over = perf_counter()
-        call_soon(self._token, self._wake_ended)
+        if not self._will_wake:
+            self._will_wake = True
+            self._call_soon(self._wake_ended)
 
     def _start_standby(self) -> None:
         with self._changing_standby:
@@ -242,7 +255,7 @@ class CallLine:
                     if self._unanswered < 2:
                         return None
                     self._has_standby = True
-            self._closed.wait(_TICK if self._is_ticking else max(patience / 8, _TICK))
+            self._closed.wait(max(min((now - latest) / 2, patience / 8), _TICK))
 
     def _stop_ticking(self) -> None:
         self._is_ticking = False

@@ -11,19 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from types import MethodType, NoneType
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import outcome
 from trio.lowlevel import Abort, Task, current_task, in_trio_task, reschedule, wait_task_rescheduled
 
-from .bridge import Bridge
+from .bridge import AsyncioSleeper, Bridge
 
-
-class AsyncioTask(Protocol):
-    def wake(self, error: BaseException | None = None) -> None: ...
-
-
-Sleeper = Task | AsyncioTask
+Sleeper = Task | AsyncioSleeper
 Group = dict[Sleeper, None]
 
 
@@ -60,7 +55,7 @@ def park(group: Group) -> Awaitable[None]:
     return wait_task_rescheduled(MethodType(_leave, task))
 
 
-def wake_all(group: Group) -> None:
+def wake_all(group: Group | list[Sleeper]) -> None:
     for task in group:
         if isinstance(task, Task):
             reschedule(task, _NOTHING)

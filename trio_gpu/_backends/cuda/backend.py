@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 from numba import cuda
 
 from ..._errors import GpuMemoryError, NoGpuError
-from ..._native.drivers import cuda_driver
+from ..._native.drivers import cuda_driver, make_current
 from ..._native.queues import Submitter
 from .. import machine, records
 from ..interface import Backend, BuiltGraph, DeviceInfo, StreamPool
@@ -80,7 +80,8 @@ class CudaBackend(Backend):
         lowest, highest = context.call(cu.cuCtxGetStreamPriorityRange)
         self.priorities = range(highest, lowest + 1)
         self.memory, self.pinned = DeviceMemory(context, highest), PinnedMemory(context)
-        submitter = Submitter(cuda_driver(int(context.handle)), self.cores)
+        self._context_handle = int(context.handle)
+        submitter = Submitter(cuda_driver(self._context_handle), self.cores)
         self._streams = CudaStreamPool(context, submitter, self.priorities)
         exports = CudaStream(context, submitter, 0)
         self.export_stream = exports.handle
@@ -89,6 +90,9 @@ class CudaBackend(Backend):
 
     def attached(self, *, for_our_calls: bool = False) -> AbstractContextManager[object]:
         return self.context.attached(relaxed=for_our_calls)
+
+    def make_current(self) -> None:
+        make_current(self._context_handle)
 
     def device_of(self, address: int) -> int | None:
         if self._is_only_gpu:
