@@ -3,6 +3,8 @@
 import ctypes
 import os
 
+from trio_gpu._replicas.child import _has_started_cuda
+
 from .setups import run_anything
 
 _started_with = []
@@ -13,13 +15,21 @@ def _start():
     _started_with.append(os.environ["CUDA_VISIBLE_DEVICES"])
 
 
+if choice := os.environ.get("CHOOSE_GPUS_ON_IMPORT"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = choice
 if os.environ.get("START_CUDA_ON_IMPORT"):
     _start()
 
 
 def setup(device):
+    assert _has_started_cuda() == bool(_started_with)  # we have left that to the program
     _start()
     return run_anything(device)
+
+
+def choosing_a_gpu(device):
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(device.index)
+    return setup(device)
 
 
 def gpu():

@@ -29,6 +29,10 @@ def whereabouts():
     return str(DEVICE), DEVICE.kind, *variables
 
 
+def model():
+    return DEVICE.name
+
+
 def record(path, word):
     with open(path, "a") as file:
         file.write(f"{word}\n")
@@ -92,3 +96,9 @@ async def with_executor(device, log):
 async def failing_to_leave(device):
     yield trio.sleep
     raise OSError("the cache was not saved")
+
+
+@contextlib.asynccontextmanager
+async def slow_to_leave(device, gate):
+    yield trio.sleep
+    wait_at(gate)

@@ -1,11 +1,17 @@
 """What crosses to a replica and back. Starting one takes seconds, so these tests share one."""
 
 import dataclasses
+import datetime
+import gc
 import json
 import os
+import signal
 import sys
 import threading
 import traceback
+import weakref
+from collections import Counter
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -66,6 +72,26 @@ def make_what_cannot_be_unpickled():
     return LoadsOnlyIn(os.getpid())
 
 
+def fail_while_holding_memory():
+    global held
+    gc.disable()
+    activations = np.ones(4)
+    held = weakref.ref(activations)
+    raise MemoryError
+
+
+def is_held():
+    return held() is not None
+
+
+def named_sockets():
+    """Those of this process that another could connect to."""
+    links = {os.path.realpath(path).rpartition("/")[2] for path in Path("/proc/self/fd").iterdir()}
+    ours = [link[len("socket:[") : -1] for link in links if link.startswith("socket:[")]
+    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
+    return set(ours) - {row[6] for row in rows if len(row) == 7}
+
+
 def negate_in_place(array):
     array *= -1
     return array
@@ -93,7 +119,8 @@ async def test_arguments_and_results():
         assert pid != os.getpid() and replicas.capacity == 2
         assert await replicas.call(whereabouts) == ("cpu", "cpu", "", "cpu")
         assert await replicas.call(use_a_pool_of_processes) == pid
-        assert replicas.statistics() == trio_gpu.ReplicaStatistics(1, 0, 0, 0, 3, 0)
+        assert not await replicas.call(named_sockets)
+        assert replicas.statistics() == trio_gpu.ReplicaStatistics(1, 0, 0, 0, 4, 0)
 
         # These are the sizes at which the way of crossing changes.
         rng = np.random.default_rng(0)
@@ -102,6 +129,7 @@ async def test_arguments_and_results():
             assert await replicas.call(echo, data) == data
         many = [{"text": str(number)} for number in range(100_000)]
         assert await replicas.call(echo, many) == many
+        assert (await replicas.call(list, [Spy()]))[0][0] != threading.get_ident()
 
         # A result is the caller's own, and holds nothing of ours.
         kept = [await replicas.call(np.full, 40_000, number) for number in range(100)]
@@ -137,6 +165,9 @@ async def test_errors_come_back_and_restart_nothing():
         ]:
             with pytest.raises(kind, match=message):
                 await replicas.call(*args)
+        with pytest.raises(MemoryError):
+            await replicas.call(fail_while_holding_memory)
+        assert not await replicas.call(is_held)
         assert await replicas.call(os.getpid) == pid
         assert replicas.statistics().restarts == replicas.statistics().waiting == 0
 
@@ -191,6 +222,8 @@ def test_arrays_of_any_layout_and_dtype_arrive_whole_and_writable(size):
 def test_tensors_of_any_layout_and_dtype_arrive_whole(torch, size):
     plain = torch.arange(size * 2.0).reshape(size, 2)
     tensors = [plain, plain.T, plain[1:2, 1], plain[1, 1], plain[:0], plain > 2, plain.bfloat16()]
+    tensors += [plain.bfloat16().T[1], plain.bfloat16()[1, 1], plain.clone().requires_grad_()]
+    tensors += [plain[:1].expand(3, 2), plain.bfloat16()[:0], (plain * 1j).conj().imag]
     tensors += [(plain * 1j).conj(), torch.nn.Parameter(plain), plain.to_sparse()]
     for tensor in tensors:
         copy = packing.unpack(packing.pack(tensor, ""), "")
@@ -206,28 +239,41 @@ def test_an_array_that_will_not_name_its_device_still_crosses():
 
 
 class Spy:
-    """Says on which threads it was pickled and unpickled."""
-
-    def __init__(self):
-        self.threads = []
+    """Has its own way of being pickled. It arrives as the threads that pickled and unpickled it."""
 
     def __reduce__(self):
-        self.threads.append(threading.get_ident())
-        return threading.get_ident, ()
+        return add_this_thread, (threading.get_ident(),)
+
+
+def add_this_thread(thread):
+    return thread, threading.get_ident()
 
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: bytes(2 * SMALL), lambda: list(range(SMALL)), lambda: np.ones((SMALL, 2))[:, 0]],
-    ids=["bytes", "list", "strided"],
+    [
+        lambda: bytes(2 * SMALL),
+        lambda: list(range(SMALL)),
+        lambda: np.ones((SMALL, 2))[:, 0],
+        lambda: [np.ones(100) for _ in range(1000)],
+    ],
+    ids=["bytes", "list", "strided", "many arrays"],
 )
 async def test_the_loop_gives_up_on_what_is_large(make):
-    spy = Spy()
-    assert packing.pack_if_small([make(), spy], "") is None and not spy.threads
-    packet = packing.pack_large([make(), spy], "")
-    assert (await packing.unpack_without_blocking(packet, ""))[1] != threading.get_ident()
-    small = packing.pack_if_small(spy, "")
-    assert await packing.unpack_without_blocking(small, "") == threading.get_ident()
+    assert packing.pack_if_small(make(), "") is None
+    packet = packing.pack_large([make(), Spy()], "")
+    assert (await packing.unpack_without_blocking(packet, ""))[1][1] != threading.get_ident()
+
+
+def test_the_loop_pickles_plain_data_and_runs_nobody_s_pickling_code():
+    plain = [Path("a"), datetime.date.min, np.float32(1), signal.SIGINT, Counter("aab"), Point(1)]
+    assert packing.unpack(packing.pack_if_small(plain, ""), "") == plain
+    assert packing.pack_if_small([*plain, Spy()], "") is None
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
 
 
 async def test_a_result_s_module_is_not_imported_on_the_loop(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import trio_gpu
 from trio_gpu import LostReplicaError, open_replicas
 
 from . import on_stand_in
-from .setups import die, echo, run_anything, wait_at, whereabouts
+from .setups import die, echo, model, run_anything, wait_at, whereabouts
 from .watching import Attempt, Gate, children, until
 
 UUIDS = ["GPU-8932f937-d72c-4106-c12f-20bd9faed9f6", "MIG-c6d4f1ef-42e4-5de3-91c7-45d71c87eb3f"]
@@ -56,6 +56,17 @@ async def test_each_gpu_gets_a_replica_also_after_restarts(
     assert "cuInit" not in {entry.call for entry in driver.history}
 
 
+@pytest.mark.parametrize("on_import", [False, True])
+@on_cards(T4, H100)
+async def test_a_program_that_would_put_all_replicas_on_one_gpu_is_refused(monkeypatch, on_import):
+    monkeypatch.setenv("CHOOSE_GPUS_ON_IMPORT", "0,1")
+    monkeypatch.setenv("START_CUDA_ON_IMPORT", "1" * on_import)
+    setup = on_stand_in.setup if on_import else on_stand_in.choosing_a_gpu
+    with pytest.raises(RuntimeError, match="changed CUDA_VISIBLE_DEVICES"):
+        async with open_replicas(setup, devices=[1]):
+            pass
+
+
 @on_cards(T4, H100)
 async def test_named_devices(driver, tmp_path):
     async with open_replicas(run_anything, devices=[1, "cpu"]) as replicas:
@@ -73,7 +84,7 @@ async def test_named_devices(driver, tmp_path):
 async def test_a_fault_is_blamed_on_the_call_that_had_returned(monkeypatch):
     monkeypatch.setenv("TRIO_GPU_DEVICE", "cuda:1")
     async with open_replicas(run_anything) as replicas, trio.open_nursery() as nursery:
-        assert replicas.capacity == 2
+        assert replicas.capacity == 2 and await replicas.call(model) == H100.name
         guilty = await Attempt.start(nursery, replicas, on_stand_in.fault)
         innocent = await Attempt.start(nursery, replicas, echo, 1)
         error = await guilty.outcome()

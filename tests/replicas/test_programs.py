@@ -71,13 +71,14 @@ def test_ctrl_c_reaches_only_the_parent_and_nothing_outlives_it(tmp_path, ending
 
 
 def test_a_script_with_no_guard_is_told_so(tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM + "trio.run(main)")
+    ending = "try:\n    trio.run(main)\nexcept RuntimeError as error:\n    print(error)"
+    (tmp_path / "program.py").write_text(PROGRAM + ending)
     with start(tmp_path / "program.py") as program:
-        last_line = program.communicate(timeout=HANG)[1].splitlines()[-1]
-    assert last_line.startswith("RuntimeError") and 'if __name__ == "__main__"' in last_line
+        (line,) = program.communicate(timeout=HANG)[0].splitlines()
+    assert 'if __name__ == "__main__"' in line
 
 
 def test_a_setup_that_is_in_no_file_is_told_so():
     with start("-") as program:
         errors = program.communicate(PROGRAM + GUARDED, HANG)[1]
-    assert errors.endswith("define it at the top level of a file.\n")
+    assert "define it at the top level of a file" in errors.splitlines()[-1]

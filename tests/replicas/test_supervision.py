@@ -47,6 +47,10 @@ async def test_a_death_costs_the_call_that_had_begun_and_no_other(gate, log, cap
 
 
 async def test_kill_after_ends_native_code_and_spares_the_call_behind_it(gate, log, caplog):
+    # A restart needs none of the program's threads, which may all be waiting for a replica.
+    threads = trio.to_thread.current_default_thread_limiter()
+    threads.total_tokens = 1
+    threads.acquire_on_behalf_of_nowait("a thread of the program's")
     async with (
         open_replicas(run_anything, devices=CPU, kill_after=0.05) as replicas,
         trio.open_nursery() as nursery,
@@ -117,6 +121,22 @@ async def test_an_error_on_leaving_a_replica_s_manager_is_raised():
     with pytest.raises(OSError, match="not saved"):
         async with open_replicas(setups.failing_to_leave, devices=CPU) as replicas:
             await replicas.call(0)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+async def test_a_manager_s_exit_can_be_cut_short(gate, caplog, killed):
+    async def use():
+        async with open_replicas(setups.slow_to_leave, gate.path, devices=CPU):
+            pass
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(use)
+        pid = await gate.reached()
+        if killed:
+            os.kill(pid, signal.SIGKILL)
+        else:
+            nursery.cancel_scope.cancel()
+    assert ("SIGKILL" in caplog.text) == killed
 
 
 async def test_failed_starts_back_off_and_end_the_block_only_when_all_fail(

@@ -21,7 +21,7 @@ from .._runtime.scopes import plain_nursery
 from . import devices as naming
 from . import packing
 from .channel import Kind
-from .child import check_not_importing
+from .child import FOUND_BY_NAME, check_not_importing
 from .dispatcher import DEPTH, Call, Dispatcher
 from .supervisor import Supervisor
 
@@ -182,7 +182,7 @@ async def _open(
     try:
         packets = [await packing.in_thread(packing.pack, setup, "setup")]
     except TypeError as error:
-        error.add_note("A replica imports setup by name: define it at the top level of a file.")
+        error.add_note(FOUND_BY_NAME)
         raise
     packets.append(await packing.in_thread(packing.pack, args, "the arguments of setup"))
     dispatcher = Dispatcher(kill_after)

@@ -32,7 +32,7 @@ _CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC
 
 class Kind(enum.IntEnum):
     # From the parent.
-    COUNT_GPUS = 0
+    LIST_GPUS = 0
     START = 1
     CALL = 2
     LEAVE = 3

@@ -22,17 +22,25 @@ from .._runtime.errors import BrokenGpuError
 from .._runtime.executor import Executor
 from .._runtime.loops import start_thread
 from .channel import Channel, Kind, Message, Packet
+from .devices import Device
 from .packing import describe, pack, pack_error, unpack
 
-_importing = False
+FOUND_BY_NAME = (
+    "A replica imports setup by name: define it at the top level of a file. A notebook will not "
+    "do, nor will a package's __main__.py."
+)
+#: The way to the parent, while this process is a replica that imports the program.
+_importing: Channel | None = None
 
 
 def check_not_importing() -> None:
-    if _importing:
-        raise RuntimeError(
+    """It exits, since the program might catch an error and go on to do its work a second time."""
+    if _importing is not None:
+        error = RuntimeError(
             "open_replicas was called while a replica was importing the program. Put the code that "
             'starts the program under `if __name__ == "__main__":`, as for multiprocessing.'
         )
+        _exit(_importing, Kind.ERROR, pack_error(error))
 
 
 def main(descriptor: int) -> None:
@@ -40,8 +48,8 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     try:
         first = channel.receive()
-        if first.kind == Kind.COUNT_GPUS:
-            channel.send(Kind.RESULT, 0, pack(_count_gpus(unpack(first.packet, "")), ""))
+        if first.kind == Kind.LIST_GPUS:
+            channel.send(Kind.RESULT, 0, pack(_list_gpus(unpack(first.packet, "")), ""))
         else:
             _run(channel, first)
     except Exception as error:
@@ -62,21 +70,21 @@ def _give_up(channel: Channel, cause: str) -> NoReturn:
     _exit(channel, Kind.LOST, cause[:16_000].encode(errors="replace"))
 
 
-def _count_gpus(needs_one: bool) -> int:
-    return len(driver.device_names()) if needs_one or discovery.has_nvidia_gpu() else 0
+def _list_gpus(needs_one: bool) -> list[str]:
+    return driver.device_names() if needs_one or discovery.has_nvidia_gpu() else []
 
 
 def _run(channel: Channel, preparation: Message) -> None:
+    born_with = os.environ["CUDA_VISIBLE_DEVICES"]
     setup = _import_setup(channel, preparation)
-    channel.send(Kind.RESULT, 0, pack(_has_started_cuda(), ""))
+    if has_started_cuda := _has_started_cuda():
+        _check_still_visible(born_with)
+    channel.send(Kind.RESULT, 0, pack(has_started_cuda, ""))
     # A spare process waits here.
-    environment = unpack(channel.receive().packet, "")
-    os.environ.update(environment)
-    if environment["CUDA_VISIBLE_DEVICES"]:
-        device = DeviceInfo("cuda", 0, driver.device_names()[0])
-    else:
-        device = CpuBackend(start_thread).info
-    made = setup(device, *unpack(channel.receive().packet, "the arguments of setup"))
+    device: Device = unpack(channel.receive().packet, "")
+    os.environ.update(device.environment())
+    info = DeviceInfo("cuda", 0, device.model) if device.visible else CpuBackend(start_thread).info
+    made = setup(info, *unpack(channel.receive().packet, "the arguments of setup"))
     if hasattr(made, "__aenter__"):
         trio.run(_serve_async, channel, device, made)
     elif callable(made) and not inspect.iscoroutinefunction(made):
@@ -91,14 +99,14 @@ def _run(channel: Channel, preparation: Message) -> None:
 
 def _import_setup(channel: Channel, preparation: Message) -> Any:
     global _importing
-    _importing = True
+    _importing = channel
     multiprocessing.spawn.prepare(unpack(preparation.packet, ""))
     try:
         setup = unpack(channel.receive().packet, "setup")
     except TypeError as error:
-        error.add_note("A replica imports setup by name: define it at the top level of a file.")
+        error.add_note(FOUND_BY_NAME)
         raise
-    _importing = False
+    _importing = None
     return setup
 
 
@@ -110,13 +118,25 @@ def _has_started_cuda() -> bool:
         return False
 
 
+def _check_still_visible(gpu: str) -> None:
+    if gpu and os.environ.get("CUDA_VISIBLE_DEVICES") != gpu:
+        raise RuntimeError(
+            "setup or the program's imports changed CUDA_VISIBLE_DEVICES, so this replica would "
+            "not get its own GPU. Set it with `os.environ.setdefault`, or pass `devices`."
+        )
+
+
 class _Calls:
     """What blocking and async functions have in common: how a call ends."""
 
-    def __init__(self, channel: Channel, device: DeviceInfo) -> None:
-        self._channel = channel
-        # This comes after `setup`, which may have its own wishes for how the context is made.
-        self._context = driver.Context(0) if device.kind == "cuda" else None
+    def __init__(self, channel: Channel, device: Device) -> None:
+        self._channel, self._context = channel, None
+        _check_still_visible(device.visible)
+        if device.visible:
+            # `setup` has had the first chance to start CUDA. Our way asks for more channels than
+            # PyTorch's, which only an executor needs, and which make a restart slower.
+            driver.device_names()
+            self._context = driver.Context(0)
         self._wait_for_gpu(None)
         channel.send(Kind.RESULT, 0, pack(None, ""))
 
@@ -148,7 +168,7 @@ def _arguments(packet: Packet) -> Any:
     return unpack(packet, "the arguments")
 
 
-def _serve(channel: Channel, device: DeviceInfo, fn: Callable[..., object]) -> None:
+def _serve(channel: Channel, device: Device, fn: Callable[..., object]) -> None:
     calls = _Calls(channel, device)
     while (message := channel.receive()).kind == Kind.CALL:
         try:
@@ -160,7 +180,7 @@ def _serve(channel: Channel, device: DeviceInfo, fn: Callable[..., object]) -> N
             del result
 
 
-async def _serve_async(channel: Channel, device: DeviceInfo, manager: Any) -> None:
+async def _serve_async(channel: Channel, device: Device, manager: Any) -> None:
     async with manager as async_fn:
         if not callable(async_fn):
             raise TypeError(f"setup's context manager must yield a function, not {async_fn!r}")

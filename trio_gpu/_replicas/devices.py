@@ -1,4 +1,4 @@
-"""Which GPUs the names mean. A child counts them, so that this process never starts CUDA."""
+"""Which GPUs the names mean. A child lists them, so that this process never starts CUDA."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ class Device(NamedTuple):
     name: str
     #: Its entry in CUDA_VISIBLE_DEVICES: an index or a UUID. It is empty for the CPU device.
     visible: str
+    #: The product's name, as `DeviceInfo` has it.
+    model: str = ""
 
     def environment(self) -> dict[str, str]:
         inside = "cuda:0" if self.visible else "cpu"
@@ -39,10 +41,13 @@ def parse(devices: object) -> list[discovery.Choice]:
 
 async def find(choices: list[discovery.Choice]) -> list[Device]:
     kinds = {choice.kind for choice in choices}
-    count = 0 if kinds == {"cpu"} else await _count_gpus(needs_one="cuda" in kinds)
+    models = [] if kinds == {"cpu"} else await _list_gpus(needs_one="cuda" in kinds)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    entries = range(count) if listed is None else listed.split(",")[:count]
-    gpus = [Device(f"cuda:{index}", str(entry).strip()) for index, entry in enumerate(entries)]
+    entries = range(len(models)) if listed is None else listed.split(",")
+    gpus = [
+        Device(f"cuda:{index}", str(entry).strip(), model)
+        for index, (entry, model) in enumerate(zip(entries, models, strict=False))
+    ]
     if not gpus and kinds & {"auto", "all"}:
         warnings.warn(
             "no NVIDIA GPU was found, so replicas will run on the CPU device. To choose it without "
@@ -63,10 +68,10 @@ async def find(choices: list[discovery.Choice]) -> list[Device]:
     return found
 
 
-async def _count_gpus(*, needs_one: bool) -> int:
+async def _list_gpus(*, needs_one: bool) -> list[str]:
     process = await Process.start(os.environ)
     try:
-        process.send(Kind.COUNT_GPUS, 0, pack(needs_one, ""))
-        return int(await process.answer())
+        process.send(Kind.LIST_GPUS, 0, pack(needs_one, ""))
+        return list(await process.answer())
     finally:
         await process.end()

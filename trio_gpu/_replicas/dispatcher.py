@@ -149,3 +149,5 @@ class Dispatcher:
                 call = self._waiting[message.number] = replica.calls.pop(message.number)
                 call.packet, call.replica = message.packet, None
                 self._waiting.move_to_end(call.number, last=False)
+            else:
+                replica.process.send(Kind.LEAVE)  # that was no call, and it still needs to see it

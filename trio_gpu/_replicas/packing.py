@@ -1,12 +1,14 @@
 """Pickling arguments, results and errors, so that the loop never does much of it.
 
 How large an object is cannot be known beforehand. So the loop begins to pickle it, and gives up
-once that has made `SMALL` bytes. A thread then starts again, and writes to shared memory.
+once that has made `SMALL` bytes, or on meeting an object that has its own way of being pickled. A
+thread then starts again, and writes to shared memory.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
@@ -22,6 +24,15 @@ from .channel import SMALL, Packet, SharedFile
 T = TypeVar("T")
 #: DLPack's numbers for ordinary and for pinned host memory.
 _ON_THE_HOST = (1, 3)
+#: An array of up to so many bytes is copied sooner than NumPy can describe its buffer.
+_TINY = 4 << 10
+_PICKLING_METHODS = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
+#: The pickling methods of these modules' classes copy nothing large. Others may: a Pillow image's
+#: decodes and copies all its pixels before the pickler has seen a byte.
+_QUICK_MODULES = frozenset(
+    {"builtins", "collections", "datetime", "decimal", "enum", "functools", "pathlib", "uuid"}
+    | {"pathlib._local", "numpy", "pydantic.main", "torch"}
+)
 
 
 class _Slow(BaseException):
@@ -57,22 +68,27 @@ class _Pickler(pickle.Pickler):
             return self._reduce_tensor(value)
         if _is_on_a_device(value):
             raise _on_a_device(value)
+        cls: type = type(value)
+        if self._limit == SMALL and not _is_quick_to_pickle(cls):
+            raise _Slow
         return NotImplemented
 
     def _reduce_array(self, array: Any) -> Any:
-        if array.nbytes > self._limit:
+        size, dtype, flags = array.nbytes, array.dtype, array.flags
+        if size > self._limit:
             raise _Slow
-        dtype, flags = array.dtype, array.flags
-        if type(array) is not np.ndarray or dtype.hasobject or not array.nbytes:
+        if type(array) is not np.ndarray or dtype.hasobject or not size:
             return NotImplemented
-        if flags.f_contiguous and not flags.c_contiguous:
+        if flags.fnc:  # in Fortran's order, and not in C's
             return np.transpose, (array.T,)
+        if size <= _TINY:
+            return np.ndarray, (array.shape, dtype, bytearray(array.tobytes()))
         # Memory that is read-only here would be so there, where it is the receiver's own.
         if not (flags.c_contiguous and flags.writeable):
             array = array.copy()
-        # Dates and bfloat16 have no format in Python's buffer protocol.
-        memory = array if dtype.kind in "biufc" and dtype.isbuiltin == 1 else _bytes_of(array)
-        return np.ndarray, (array.shape, dtype, pickle.PickleBuffer(memory))
+        # As bytes, since dates and bfloat16 have no format in Python's buffer protocol.
+        memory = pickle.PickleBuffer(array.reshape(-1).view(np.uint8))
+        return np.ndarray, (array.shape, dtype, memory)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
         torch = sys.modules["torch"]
@@ -84,24 +100,28 @@ class _Pickler(pickle.Pickler):
         if unusual or type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
             return NotImplemented
         # PyTorch's own way copies the whole storage, however little of it the tensor views.
-        dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-        shape = tuple(tensor.shape)
-        return _tensor, (tensor.dtype, shape, tensor.requires_grad, vars(tensor), memory)
+        try:
+            array = tensor.numpy(force=True)
+        except TypeError:  # NumPy lacks this dtype
+            integers = getattr(torch, f"int{8 * tensor.element_size()}")
+            array = tensor.detach().resolve_conj().resolve_neg().view(integers).numpy()
+        return _tensor, (tensor.dtype, array, tensor.requires_grad, vars(tensor))
 
 
-def _bytes_of(array: Any) -> Any:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _tensor(
-    dtype: Any, shape: tuple[int, ...], requires_grad: bool, state: Any, memory: Any
-) -> Any:
-    torch = sys.modules["torch"]  # unpickling the dtype has imported it
-    flat = torch.from_numpy(memory).view(dtype) if memory.size else torch.empty(0, dtype=dtype)
-    tensor = flat.reshape(shape).detach().requires_grad_(requires_grad)
+def _tensor(dtype: Any, array: Any, requires_grad: bool, state: Any) -> Any:
+    tensor = sys.modules["torch"].from_numpy(array)  # unpickling the dtype has imported it
+    if tensor.dtype != dtype:
+        tensor = tensor.view(dtype)
     vars(tensor).update(state)
-    return tensor
+    return tensor.requires_grad_(requires_grad)
+
+
+@functools.lru_cache
+def _is_quick_to_pickle(cls: type) -> bool:
+    return all(
+        base.__module__ in _QUICK_MODULES or _PICKLING_METHODS.isdisjoint(vars(base))
+        for base in cls.__mro__
+    )
 
 
 def _is_on_a_device(value: Any) -> bool:

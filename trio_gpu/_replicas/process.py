@@ -2,7 +2,8 @@
 
 `multiprocessing.Process` would leave a resource tracker running after the block, share the
 terminal's Ctrl-C, and refuse to start in a server's daemonic worker. So this starts the process
-itself, and uses only `multiprocessing`'s way of finding a function by name.
+itself, and uses only `multiprocessing`'s way of finding a function by name. Trio's `open_process`
+waits for a turn among the program's threads, and those may all be waiting for a replica.
 """
 
 from __future__ import annotations
@@ -18,11 +19,11 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import trio
 
-from .._runtime.scopes import plain_nursery
 from .channel import Channel, Kind, Message
 from .packing import pack, unpack_error, unpack_without_blocking
 
@@ -68,12 +69,29 @@ class Process:
     """
 
     def __init__(
-        self, process: trio.Process, ours: Channel, theirs: Channel, files: contextlib.ExitStack
+        self,
+        process: subprocess.Popen[Any],
+        ours: Channel,
+        theirs: Channel,
+        files: contextlib.ExitStack,
     ) -> None:
         self._process, self._ours, self._files = process, ours, files
         self.pid, self.send, self.take_back = process.pid, ours.send, theirs.receive_nowait
         self._alarm = trio.CancelScope()
         self.deadline = math.inf
+        self.ended, loop = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def report(_: object) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                loop.run_sync_soon(self._on_exit)
+
+        # It is left as a zombie, so that no other process gets its number before `end` signals it.
+        wait = partial(os.waitid, os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        trio.lowlevel.start_thread_soon(wait, report, name="trio_gpu replica's exit")
+
+    def _on_exit(self) -> None:
+        self.ended.set()
+        self._alarm.cancel()
 
     @classmethod
     async def start(cls, environment: Mapping[str, str]) -> Process:
@@ -84,13 +102,15 @@ class Process:
             python = multiprocessing.spawn.get_command_line()[:-3]  # with the options that it has
             paths = [path for path in sys.path if isinstance(path, str)]
             with io.FileIO(reading):
-                process = await trio.lowlevel.open_process(
+                spawn = partial(
+                    subprocess.Popen,
                     [*python, "-c", _PROGRAM, str(theirs.fileno()), *paths],
                     stdin=subprocess.DEVNULL,
                     env=environment,
                     pass_fds=(theirs.fileno(), reading),
                     start_new_session=True,
                 )
+                process = await trio.to_thread.run_sync(spawn, limiter=trio.CapacityLimiter(1))
                 # When the parent ends, however it does, the pipe closes and the kernel kills the
                 # child's whole group. That needs no help from a child that is stuck in native code.
                 with contextlib.suppress(ProcessLookupError):
@@ -98,9 +118,6 @@ class Process:
                     fcntl.fcntl(reading, fcntl.F_SETSIG, signal.SIGKILL)
                     fcntl.fcntl(reading, fcntl.F_SETFL, os.O_ASYNC)
             return cls(process, ours, theirs, files.pop_all())
-
-    def has_ended(self) -> bool:
-        return self._process.returncode is not None
 
     def set_deadline(self, deadline: float) -> None:
         """`answer` gives the process up for lost at this time."""
@@ -110,18 +127,13 @@ class Process:
         """Its next answer that belongs to no call. Those that do are handed to `on_call`."""
         last = None
         while last is None:
-            async with plain_nursery() as nursery:
-                self._alarm = alarm = nursery.cancel_scope
-                alarm.deadline = self.deadline
-                nursery.start_soon(self._cancel_at_exit, alarm, name="trio_gpu replica's exit")
-                while last is None:
+            with trio.CancelScope(deadline=self.deadline) as self._alarm:
+                while last is None and not self.ended.is_set():
                     await trio.lowlevel.wait_readable(self._ours)
                     last = self._read(on_call)
-                alarm.cancel()
-            status = self._process.returncode  # first, so that all that it sent is then read
             last = last or self._read(on_call)
-            if last is None and status is not None:
-                raise LostReplicaError(_describe_exit(status))
+            if last is None and self.ended.is_set():
+                raise LostReplicaError(_describe_exit(self._process.wait()))
             if last is None and trio.current_time() >= self.deadline:
                 raise LostReplicaError("it was killed, since a cancelled call outlasted kill_after")
         if last.kind == Kind.LOST:
@@ -139,13 +151,6 @@ class Process:
             on_call(message)
         return None
 
-    async def _cancel_at_exit(self, scope: trio.CancelScope) -> None:
-        await self._process.wait()
-        scope.cancel()
-
-    async def wait(self) -> None:
-        await self._process.wait()
-
     def kill(self) -> None:
         self._signal_group(signal.SIGKILL)
 
@@ -153,7 +158,8 @@ class Process:
         """Kill it and its children, and wait until they have given their devices back."""
         with self._files, trio.CancelScope(shield=True):
             self.kill()
-            await self._process.wait()
+            await self.ended.wait()
+            self._process.poll()
             # Its children are not ours to reap, and in a container perhaps nobody will.
             with trio.move_on_after(0.25):
                 while self._signal_group(0):

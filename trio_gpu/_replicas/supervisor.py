@@ -68,7 +68,7 @@ class _Spares:
         born_on = self._spare_for(device, own_only=self._importing_starts_cuda is not False)
         process = await self._start(device) if born_on is None else self._spares.pop(born_on)
         try:
-            if born_on is None or not process.has_ended():
+            if born_on is None or not process.ended.is_set():
                 await self._replenish()
                 has_started_cuda = await process.answer()
                 self._importing_starts_cuda = self._importing_starts_cuda or has_started_cuda
@@ -165,7 +165,7 @@ class Supervisor:
         try:
             process = await self._spares.take(device)
             try:
-                process.send(Kind.START, 0, pack(device.environment(), ""))
+                process.send(Kind.START, 0, pack(device, ""))
                 process.send(Kind.START, 0, self._args)
                 await process.answer()
                 await trio.lowlevel.checkpoint_if_cancelled()
@@ -205,10 +205,12 @@ class Supervisor:
             verdict = LostReplicaError(message)
             if self.stopping and not lost:
                 self.exit_error = error
+            elif self.stopping and not replica.abandoned:
+                logger.warning("while the block was ending, %s", message)
         else:
             if self.stopping:
                 with trio.move_on_after(_GRACE):
-                    await process.wait()
+                    await process.ended.wait()
             verdict = LostReplicaError("the replica's context manager has ended its own block")
         finally:
             place.replica = None
