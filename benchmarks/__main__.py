@@ -25,6 +25,7 @@ GROUPS = (
     "decoding",
     "serving",
     "replicas",
+    "replica_faults",
     "ciphers",
     "hashing",
     "blake3_hashing",

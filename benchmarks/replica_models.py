@@ -1,4 +1,4 @@
-"""The PyTorch side of `replicas.py`. A spare process imports this, and so has PyTorch ready."""
+"""The replicas' side of their benchmarks. A spare process imports this, and PyTorch with it."""
 
 import os
 import signal

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 NEEDS = {
     "decoding": ["torch", "transformers", "fastapi"],
     "other_kernels": ["numba_cuda_mlir"],
+    "replica_faults": ["torch"],
     "serving": ["torch", "transformers"],
 }
 

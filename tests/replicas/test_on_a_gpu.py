@@ -51,5 +51,9 @@ async def test_a_cancelled_call_s_kernel_is_stopped(gpu_device, on_torch, gate):
         assert replicas.statistics().restarts == 1
 
 
+def test_a_spare_can_still_change_its_gpu(gpu_device, torch):
+    run_program("replicas_spare.py")
+
+
 def test_the_parent_never_starts_cuda(gpu_device):
     run_program("replicas_parent.py", gpu_device)
