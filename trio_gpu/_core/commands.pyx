@@ -5,6 +5,9 @@ cimport cython
 from .._native cimport records
 from .._native.records cimport as_bytes, command
 
+#: Cython 3.3.0 writes invalid C for a module whose only bytes literal is the empty one.
+cdef bytes NO_RECORD = bytes(0)
+
 
 @cython.final
 cdef class Arena:
@@ -56,7 +59,7 @@ cdef class CommandBuffer:
         else:
             self.records += self.timer.bracket(record, self.callbacks, by_caller=True)
         if operations > 1:
-            self.records += [b""] * (operations - 1)
+            self.records += [NO_RECORD] * (operations - 1)
 
     cpdef bint is_empty(self) except -1:
         return not (self.records or self.retained or self.dependencies)

@@ -5,6 +5,9 @@ from .._native.records cimport as_bytes, command
 
 from .._errors import GpuMemoryError
 
+#: Cython 3.3.0 writes invalid C for a module whose only bytes literal is the empty one.
+cdef bytes NO_RECORD = bytes(0)
+
 
 cdef class Submission:
     """It is made, sealed, submitted and done, in that order. Other streams may wait for it from
@@ -41,7 +44,7 @@ cdef class Submission:
         try:
             self.event = self.event or self.events.take()
         except GpuMemoryError:
-            return b""
+            return NO_RECORD
         return as_bytes(command(records.RECORD_EVENT, self.event, 0, 0))
 
     cpdef mark_submitted(self, receipt):
@@ -73,7 +76,7 @@ cdef class Submission:
             if self.receipt is None and not self.lost:
                 return None
         if self.commands is None or self.lost:
-            return b""
+            return NO_RECORD
         if not self.event:
             return self.stream.wait_until_submitted(self.receipt) + self.stream.wait_record()
         # The driver must see the event recorded before it is waited for.
