@@ -26,7 +26,7 @@ SWEEPS = {
 SIZE_TICKS = [n << 10 for n in (4, 16, 64, 256, 2 << 10, 6 << 10, 24 << 10)]
 CORES = {"one core": ":", "all cores": "--"}
 NUMBA_GAP = "heartbeat gap, plain numba: "
-SERVERS = {"batcher": "trio_gpu's batcher", "to_thread": "asyncio.to_thread, no batcher"}
+SERVERS = {"trio_gpu": "C0", "LitServe": "C1", "mosec": "C2"}
 SERVER_MEASURES = {"answers": "answers a second", "p99": "p99 of the answers, ms"}
 
 
@@ -78,23 +78,23 @@ def wins(rows):
 
 
 def load_sweep(rows):
-    """{requests offered a second: {(server, measure): row}}"""
-    rates = {}
+    """{a number of connections: {(server, measure): row}}"""
+    loads = {}
     for row in rows:
-        if match := re.fullmatch(r"server, (\w+), offered (\d+)/s, (\w+)", row["name"]):
-            rates.setdefault(int(match[2]), {})[match[1], match[3]] = row
-    return dict(sorted(rates.items()))
+        if match := re.fullmatch(r"(\w+), (\d+) connections, (answers|p99)", row["name"]):
+            loads.setdefault(int(match[2]), {})[match[1], match[3]] = row
+    return dict(sorted(loads.items()))
 
 
-def load_table(rates):
-    columns = [(server, measure) for measure in SERVER_MEASURES for server in SERVERS]
-    header = [f"{SERVER_MEASURES[measure]}: {server}" for server, measure in columns]
+def load_table(loads):
     lines = [
-        (figure(rate), *(sweep_cell(cells.get(column)) for column in columns))
-        for rate, cells in rates.items()
+        (figure(count), server, *(sweep_cell(cells.get((server, m))) for m in SERVER_MEASURES))
+        for count, cells in loads.items()
+        for server in SERVERS
+        if (server, "answers") in cells
     ]
     plot = "![Answers a second, and their p99, as the load rises](images/serving.svg)"
-    return f"{plot}\n\n{markdown(('Requests a second', *header), lines)}"
+    return f"{plot}\n\n{markdown(('connections', 'server', *SERVER_MEASURES.values()), lines)}"
 
 
 def size_sweep(rows):
@@ -149,8 +149,8 @@ def tables(rows):
     if sizes := size_sweep(rows):
         result |= size_tables(sizes)
         rest = [row for row in rest if not size_sweep([row])]
-    if rates := load_sweep(rows):
-        result["server"] = load_table(rates)
+    if loads := load_sweep(rows):
+        result["server"] = load_table(loads)
         rest = [row for row in rest if not load_sweep([row])]
     for group in {row["group"] for row in rest}:
         result[group] = table([row for row in rest if row["group"] == group])
@@ -225,24 +225,24 @@ def plot_sweeps(rows):
 
 
 def plot_serving(rows):
-    rates = load_sweep(rows)
+    loads = load_sweep(rows)
     picture, panels = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
     for axes, (measure, title) in zip(panels, SERVER_MEASURES.items(), strict=True):
-        for (server, label), colour in zip(SERVERS.items(), ("C0", "0.5"), strict=True):
-            # A server that answered no one at some rate has no p99 there.
-            cells = {
-                rate: row[server, measure]
-                for rate, row in rates.items()
-                if (server, measure) in row
+        for server, colour in SERVERS.items():
+            # A server that answered no one under some load has no p99 there.
+            line = {
+                count: cells[server, measure]["value"]
+                for count, cells in loads.items()
+                if (server, measure) in cells
             }
-            values = [cell["value"] for cell in cells.values()]
-            axes.semilogx(list(cells), values, "o-", color=colour, label=label)
-        axes.set(title=title, xlabel="requests offered a second")
-        axes.set_xticks(list(rates), map(figure, rates))
+            if line:
+                axes.semilogx(list(line), list(line.values()), "o-", color=colour, label=server)
+        axes.set(title=title, xlabel="connections")
+        axes.set_xticks(list(loads), map(figure, loads))
         axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     panels[0].set_ylim(bottom=0)
     panels[1].set_yscale("log")
-    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return picture
 
 

@@ -1,315 +1,269 @@
-"""A sentence-embedding server on FastAPI and uvicorn, which keeps answering under overload.
+"""A sentence-embedding server, which outlives device faults and keeps answering under overload.
 
-    python examples/embedding_server.py
+    python examples/embedding_server.py    # or: uvicorn examples.embedding_server:app
     curl -d '{"text": "A man is eating food."}' http://127.0.0.1:8000/embed
 
-Needs PyTorch, transformers, FastAPI and uvicorn. The first run downloads the model.
-docs/serving.md explains the design.
+Needs PyTorch, transformers, FastAPI, uvicorn and prometheus_client. The first run downloads the
+model. docs/serving.md has the routes and the options.
 """
 
 import argparse
 import asyncio
+import base64
 import contextlib
 import gc
+import logging
 import math
-import sys
-import threading
-import time
-from functools import partial
-from typing import Annotated
+import os
+import resource
+from typing import Annotated, Literal
 
-import fastapi
 import numpy as np
+import prometheus_client as prometheus
 import pydantic
+import pydantic_core
 import torch
-import transformers
-import trio
 import uvicorn
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException, Request, Response
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.requests import ClientDisconnect
+from transformers import AutoConfig, AutoTokenizer, BertModel
 
 import trio_gpu
-from trio_gpu.aio import open_portal
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 #: The most tokens in a text, which is the limit on the model's card.
-ROW = 256
-MAX_BODY = 16 << 10
-#: One batch is on the device while the host answers the last and packs the next.
-CONCURRENCY = 2
+LONGEST = 256
+
+parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+parser.add_argument("--model", default=MODEL, help="a BERT for mean pooling: a name, or a folder")
+parser.add_argument("--host", default="127.0.0.1")
+parser.add_argument("--port", type=int, default=8000)
+parser.add_argument("--deadline", type=float, default=1.0, help="seconds for each request")
+parser.add_argument("--max-tokens", type=int, default=4096, help="in a pass of the model")
+parser.add_argument("--max-pending", type=int, default=1024, help="texts that may wait")
+parser.add_argument("--per-device", type=int, default=1, help="replicas on each GPU")
+options = parser.parse_args([])
 
 
-def load(name, device):
-    """A tokenizer and a model, from the Hugging Face Hub or from a folder."""
-    config = transformers.AutoConfig.from_pretrained(name)
-    # Other architectures number their positions in other ways.
-    if config.model_type != "bert" or config.max_position_embeddings < ROW:
-        raise ValueError(f"{name} is not a BERT model for {ROW} tokens or more")
-    model = transformers.AutoModel.from_pretrained(
-        name, attn_implementation="sdpa", dtype=torch.float32
-    )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
+def load(device, name, max_tokens):
+    """Runs in each replica. Its function gives each text's embedding, and its count of tokens."""
+    config = AutoConfig.from_pretrained(name)
+    if config.model_type != "bert" or config.max_position_embeddings < LONGEST:
+        raise ValueError(f"{name} is not a BERT model for {LONGEST} tokens or more")
+    model = BertModel.from_pretrained(name, dtype=torch.float32).to(str(device))
+    tokenizer = AutoTokenizer.from_pretrained(name).backend_tokenizer
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return tokenizer, model.to(device)
-
-
-def tokenize(tokenizer, texts):
-    """Unlike `encode`, `encode_batch` lets go of the GIL."""
-    return [
-        np.array(encoding.ids)
-        if len(encoding) <= ROW
-        else HTTPException(413, f"the text has {len(encoding)} tokens: send at most {ROW}")
-        for encoding in tokenizer.encode_batch(texts)
-    ]
-
-
-def pack(texts, most_rows):
-    """Lay texts end to end in rows. Each token has its id, its position, and its text's number.
-
-    Padding each text to the longest would make a batch's time depend on that one. This way it
-    depends on the count of tokens, which is what the batcher limits, and there are few shapes.
-    """
-    tokens, positions, end = np.zeros((most_rows * ROW, 3), np.int64), np.arange(ROW), 0
-    for number, ids in enumerate(texts, 1):  # text 0 is the padding
-        room = -end % ROW
-        start = end if len(ids) <= room else end + room
-        end = start + len(ids)
-        tokens[start:end, 0] = ids
-        tokens[start:end, 1] = positions[: len(ids)]
-        tokens[start:end, 2] = number
-    return tokens.reshape(most_rows, ROW, 3)[: math.ceil(end / ROW)]
-
-
-class Turns:
-    """Has the encoders' passes run on the device one after the other, with no wait on the host.
-
-    Left to share the device, two batches end together, and it then idles while the host answers
-    both and packs the next two.
-    """
-
-    def __init__(self):
-        self._lock, self._latest = threading.Lock(), torch.cuda.Event()
-
-    def take(self, queue_pass):
-        with self._lock:
-            self._latest.wait()
-            queue_pass()
-            self._latest.record()
-
-
-class Encoder:
-    """A blocking function from lists of token ids to embeddings, for one thread at a time."""
-
-    def __init__(self, model, max_tokens, *, graphs, turns=None):
-        # Any two rows side by side hold more than one could, or the second would not be begun.
-        most_rows = 2 * math.ceil(max_tokens / ROW)
-        self._model = model
-        self._tokens = torch.zeros((most_rows, ROW, 3), dtype=torch.int64, device=model.device)
-        self._embeddings = torch.zeros(
-            (most_rows * ROW, model.config.hidden_size), device=model.device
-        )
-        self._passes = {rows: partial(self._forward, rows) for rows in range(most_rows, 0, -1)}
-        if graphs:
-            self._capture()
-        if turns is not None:
-            self._passes = {rows: partial(turns.take, run) for rows, run in self._passes.items()}
-        self([[0, 0]])  # to warm up
-
-    def _capture(self):
-        """Make each shape's pass one CUDA graph.
-
-        A pass is hundreds of calls from Python. They take as long as their kernels do, and after
-        each one this thread has to win the GIL back from the event loop. A graph is one call.
-        """
-        # cuBLAS keeps a workspace for each stream, so graphs that run at once need a stream each.
-        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        stream.wait_stream(torch.cuda.current_stream())
-        for rows in self._passes:  # the largest is first, so that the others fit in its memory
-            with torch.cuda.stream(stream):
-                self._forward(rows)  # kernels cannot be loaded during a capture
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, stream=stream):
-                self._forward(rows)
-            self._passes[rows] = graph.replay
 
     @torch.inference_mode()
-    def _forward(self, rows):
-        ids, positions, numbers = (part.contiguous() for part in self._tokens[:rows].unbind(2))
-        same_text = numbers[:, None, :, None] == numbers[:, None, None, :]
-        output = self._model(ids, attention_mask=same_text, position_ids=positions)
-        hidden = output.last_hidden_state.flatten(0, 1)
-        # The model's embedding is the normalised mean of its tokens, and so their normalised sum.
-        sums = torch.zeros_like(hidden).index_add_(0, numbers.flatten(), hidden)
-        self._embeddings[: len(sums)] = torch.nn.functional.normalize(sums)
+    def run_model(rows):
+        padded = np.array([row + [-1] * (len(rows[0]) - len(row)) for row in rows])
+        ids = torch.from_numpy(padded).to(model.device)
+        hidden = model(ids.clamp(min=0), attention_mask=ids >= 0).last_hidden_state
+        # The embedding is the normalised mean of the tokens, and so their normalised sum.
+        return torch.nn.functional.normalize((hidden * (ids >= 0)[..., None]).sum(1)).cpu().numpy()
 
-    def __call__(self, texts):
-        tokens = pack(texts, len(self._tokens))
-        self._tokens[: len(tokens)].copy_(torch.from_numpy(tokens))
-        self._passes[len(tokens)]()
-        return self._embeddings[1 : len(texts) + 1].to("cpu", copy=True).numpy()
+    def embed(texts):
+        rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+        results = [ValueError(f"a text has {len(r)} tokens: send at most {LONGEST}") for r in rows]
+        # Texts of like length run together, so that a long one does not pad all the others.
+        left = [place for place, row in enumerate(rows) if len(row) <= LONGEST]
+        left.sort(key=lambda place: -len(rows[place]))
+        while left:
+            count = max(max_tokens // len(rows[left[0]]), 1)
+            places, left = left[:count], left[count:]
+            for place, vector in zip(places, run_model([rows[p] for p in places]), strict=True):
+                results[place] = vector.tobytes(), len(rows[place])
+        return results
+
+    embed(["Load the kernels before the first request.", "And those for padding."])
+    return embed
 
 
-def make_encoders(model, max_tokens, *, graphs):
-    turns = Turns() if model.device.type == "cuda" else None
-    return [Encoder(model, max_tokens, graphs=graphs, turns=turns) for _ in range(CONCURRENCY)]
+registry = prometheus.CollectorRegistry()
+queued = prometheus.Histogram("batch_queued_seconds", "Its oldest text's wait.", registry=registry)
+running = prometheus.Histogram("batch_run_seconds", "Its call of a replica.", registry=registry)
+
+
+def on_batch(report):
+    queued.observe(report.queued_seconds)
+    running.observe(report.run_seconds)
+
+
+class Statistics:
+    def collect(self):
+        for owner in "batcher", "replicas":
+            for name, value in vars(getattr(app.state, owner).statistics()).items():
+                is_level = name in ("pending", "running", "ready", "starting", "waiting")
+                family = GaugeMetricFamily if is_level else CounterMetricFamily
+                yield family(f"{owner}_{name}", f"{owner}.statistics().{name}", value)
+
+
+registry.register(Statistics())
 
 
 @contextlib.asynccontextmanager
-async def open_encoding_batcher(gpu, encoders, max_tokens, max_pending=None):
-    """Each running batch has an encoder and a stream to itself, and waits for no other's work."""
-    async with contextlib.AsyncExitStack() as stack:
-        # PyTorch can leave its default stream, since no tensor passes from one encoder to another.
-        idle = [
-            (await stack.enter_async_context(gpu.fork(library_stream=True)), encoder)
-            for encoder in encoders
-        ]
+async def lifespan(app):
+    async def run_batch(texts):
+        # A replica that is stuck is killed and replaced `kill_after` seconds after this timeout.
+        async with asyncio.timeout(options.deadline + 5):
+            return await app.state.replicas.call(texts)
 
-        async def encode(texts):
-            fork, encoder = idle.pop()
-            try:
-                return await fork.run_sync(encoder, texts)
-            finally:
-                idle.append((fork, encoder))
-
-        async with trio_gpu.open_batcher(
-            encode, max_size=max_tokens, weight=len, max_pending=max_pending, concurrency=len(idle)
-        ) as batcher:
-            yield batcher
-
-
-@contextlib.asynccontextmanager
-async def open_service(options):
-    """Trio's side of the server. It yields `embed`, once the model is warm."""
-    async with trio_gpu.open_gpu_executor() as gpu:
-        tokenizer, model = await gpu.run_sync(load, options.model, str(gpu.device))
-        graphs = gpu.device.kind == "cuda"
-        encoders = await gpu.run_sync(
-            partial(make_encoders, model, options.max_tokens, graphs=graphs)
-        )
-        in_thread = partial(trio.to_thread.run_sync, tokenize, tokenizer)
+    # Each connection takes a file descriptor, and the usual limit is 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    # Collections would search PyTorch's objects, and those of each request many times over.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    try:
         async with (
+            trio_gpu.open_replicas(
+                load, options.model, options.max_tokens, per_device=options.per_device, kill_after=5
+            ) as app.state.replicas,
             trio_gpu.open_batcher(
-                in_thread, max_size=256, max_pending=options.max_pending
-            ) as tokenizing,
-            open_encoding_batcher(
-                gpu, encoders, options.max_tokens, options.max_pending
-            ) as encoding,
+                run_batch,
+                max_size=options.max_tokens,
+                weight=lambda text: 2 + len(text) / 4,  # about its count of tokens
+                max_pending=options.max_pending,
+                concurrency=app.state.replicas.capacity,
+                split_on_error=True,
+                on_batch=on_batch,
+            ) as app.state.batcher,
         ):
+            yield
+    except Exception:
+        logging.exception("cannot serve")
+        os._exit(1)  # no replica can start, and uvicorn would go on listening
 
-            async def embed(text, deadline):
-                # The batchers see a Trio deadline. They would not see an `asyncio.timeout`.
-                with trio.fail_after(max(deadline - time.monotonic(), 0)):
-                    return await encoding.submit(await tokenizing.submit(text))
 
-            yield embed
+app = FastAPI(lifespan=lifespan, openapi_url=None)
+app.state.refusing = 0
+
+Text = Annotated[
+    str, pydantic.StringConstraints(strip_whitespace=True, min_length=1, max_length=16 << 10)
+]
 
 
 class Question(pydantic.BaseModel):
-    text: Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
+    text: Text
 
 
-class Answer(pydantic.BaseModel):
-    embedding: list[float]
+class OpenAIQuestion(pydantic.BaseModel, extra="forbid"):
+    input: Annotated[
+        list[Text],
+        pydantic.Field(min_length=1, fail_fast=True),
+        pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    model: str | None = None
+    user: str | None = None
 
 
-async def read_text(request, seconds):
-    """FastAPI would read a body of any size, for any length of time."""
-    body = bytearray()
+def json_response(body, status=200, headers=None):
+    return Response(pydantic_core.to_json(body), status, headers, "application/json")
+
+
+@app.exception_handler(HTTPException)
+async def explain(request, error):
+    """In FastAPI's form, and in OpenAI's."""
+    body = {"detail": error.detail, "error": {"message": error.detail}}
+    return json_response(body, error.status_code, error.headers)
+
+
+async def read(request, schema, most_bytes):
+    """The question and its deadline. FastAPI would read a body of any size, for any time."""
+    body, deadline = bytearray(), asyncio.get_running_loop().time() + options.deadline
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout_at(deadline):
             async for piece in request.stream():
                 body += piece
-                if len(body) > MAX_BODY:
-                    raise HTTPException(
-                        413, f"the body is too large: send at most {MAX_BODY} bytes"
-                    )
-        return Question.model_validate_json(body).text
+                if len(body) > most_bytes:
+                    raise HTTPException(413, f"send a body of at most {most_bytes} bytes")
+        return schema.model_validate_json(body), deadline
     except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"the body did not arrive within {seconds} s") from None
+        raise HTTPException(408, f"the body did not arrive within {options.deadline} s") from None
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]["msg"]
-        raise HTTPException(400, f'send JSON such as {{"text": "Hello"}}. {problem}') from None
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the body"
+        raise HTTPException(400, f"{where}: {first['msg']}") from None
 
 
-def make_app(embed, seconds):
-    """`embed(text, deadline)` is awaited from asyncio. The deadline is by `time.monotonic`."""
-    app = fastapi.FastAPI(openapi_url=None)
-
-    @app.post("/embed")
-    async def answer(request: fastapi.Request) -> Answer:
-        deadline = time.monotonic() + seconds
-        text = await read_text(request, seconds)
-        try:
-            return Answer(embedding=(await embed(text, deadline)).tolist())
-        except trio_gpu.OverloadedError:
-            problem = "overloaded: too many requests are waiting"
-        except (trio.TooSlowError, TimeoutError):
-            problem = f"overloaded: no answer within {seconds} s"
-        except (trio_gpu.BrokenGpuError, trio.ClosedResourceError):
-            problem = "the server is stopping"
-        raise HTTPException(503, problem, {"Retry-After": "1"})
-
-    return app
-
-
-async def listen(embed, options):
-    config = uvicorn.Config(
-        make_app(embed, options.deadline),
-        options.host,
-        options.port,
-        lifespan="off",
-        access_log=False,
-        # Or else a client that has stopped reading would keep the process from exiting.
-        timeout_graceful_shutdown=math.ceil(options.deadline) + 1,
-    )
-    server = uvicorn.Server(config)
-    # A full collection would search all of PyTorch's objects, and stop the loop while it did.
-    gc.collect()
-    gc.freeze()
+async def by_deadline(answer, deadline):
+    """Await the answer. Whatever keeps it from coming is raised as an HTTP error."""
     try:
-        await server.serve()
-    except asyncio.CancelledError:
-        if server.started:
-            await server.shutdown()  # so that the requests in hand get their 503
-        raise
+        async with asyncio.timeout_at(deadline):
+            return await answer
+    except trio_gpu.OverloadedError:
+        problem = "too many texts are waiting"
+    except TimeoutError:
+        problem = f"no answer within {options.deadline} s"
+    except ValueError as error:
+        raise HTTPException(413, str(error)) from None
+    except RuntimeError:
+        logging.exception("the model failed on a text")
+        raise HTTPException(500, "the model failed on this text") from None
+    # Thousands of clients that try again at once would take all of the loop's time. So refusals
+    # beyond 500 a second are held back, for up to 5 s.
+    delay = min(app.state.refusing / 500, 5)
+    app.state.refusing += 1
+    try:
+        await asyncio.sleep(delay)
     finally:
-        gc.unfreeze()
+        app.state.refusing -= 1
+    raise HTTPException(503, f"overloaded: {problem}", {"Retry-After": "1"})
 
 
-async def serve(options):
-    # A device fault cancels this block. In a lifespan handler, it would leave the server listening.
-    async with open_portal(open_service(options)) as portal:
-        await listen(partial(portal.call, portal.value), options)
+async def submit_all(texts):
+    tasks = [asyncio.create_task(app.state.batcher.submit(text)) for text in texts]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
-def parse(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    add = parser.add_argument
-    add("--model", default=MODEL, help="a BERT model with mean pooling: its name, or a folder")
-    add("--host", default="127.0.0.1")
-    add("--port", type=int, default=8000)
-    add("--deadline", type=float, default=1.0, metavar="SECONDS", help="for each request")
-    add("--max-tokens", type=int, default=4096, metavar="N", help="in a batch")
-    add("--max-pending", type=int, default=1024, metavar="N", help="requests that may wait")
-    options = parser.parse_args(arguments)
-    for name in "deadline", "max_tokens", "max_pending":
+@app.post("/embed")
+async def embed(request: Request):
+    question, deadline = await read(request, Question, 16 << 10)
+    vector, _ = await by_deadline(app.state.batcher.submit(question.text), deadline)
+    return json_response({"embedding": memoryview(vector).cast("f").tolist()})
+
+
+@app.post("/v1/embeddings")
+async def embed_as_openai(request: Request):
+    question, deadline = await read(request, OpenAIQuestion, 1 << 20)
+    if len(question.input) > options.max_pending:
+        raise HTTPException(413, f"send at most {options.max_pending} texts at once")
+    vectors, counts = zip(*await by_deadline(submit_all(question.input), deadline), strict=True)
+    as_text = question.encoding_format == "base64"
+    values = [base64.b64encode(v) if as_text else memoryview(v).cast("f").tolist() for v in vectors]
+    data = [{"object": "embedding", "index": n, "embedding": v} for n, v in enumerate(values)]
+    usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
+    return json_response({"object": "list", "data": data, "model": options.model, "usage": usage})
+
+
+@app.get("/healthz")
+async def health():
+    statistics = app.state.replicas.statistics()
+    return json_response(statistics, 200 if statistics.ready else 503)
+
+
+@app.get("/metrics")
+async def metrics():
+    return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+
+def main(arguments=None):
+    parser.parse_args(arguments, options)
+    for name in "deadline", "max_tokens", "max_pending", "per_device":
         if not 0 < getattr(options, name) < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be a number above 0")
     if not 0 <= options.port < 1 << 16:
         parser.error("--port must be from 0 to 65535")
-    return options
-
-
-def main(arguments=None):
-    try:
-        asyncio.run(serve(parse(arguments)))
-    except KeyboardInterrupt:
-        pass
-    except trio_gpu.BrokenGpuError as error:
-        sys.exit(f"error: the device has failed, and only a new process can use it: {error}")
-    except (OSError, ValueError, trio_gpu.NoGpuError) as error:
-        sys.exit(f"error: cannot serve: {error}")
+    # Without the timeout, a client that has stopped reading would keep the process from exiting.
+    patience = math.ceil(options.deadline) + 1
+    host, port = options.host, options.port
+    uvicorn.run(app, host=host, port=port, access_log=False, timeout_graceful_shutdown=patience)
 
 
 if __name__ == "__main__":

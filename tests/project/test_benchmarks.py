@@ -20,7 +20,7 @@ NEEDS = {
     "decoding": ["torch", "transformers", "fastapi"],
     "other_kernels": ["numba_cuda_mlir"],
     "replica_faults": ["torch"],
-    "serving": ["torch", "transformers"],
+    "serving": ["torch", "transformers", "fastapi", "prometheus_client"],
 }
 
 
