@@ -138,7 +138,7 @@ class Batcher(Generic[Item, Result]):
             await self._bridge.yield_now()
             raise OverloadedError(message)
         weight = 1.0 if self._weight is None else _checked_weight(self._weight(item))
-        entry = Entry(submitter, weight, deadline)
+        entry: Entry[Submitter[Item]] = Entry(submitter, weight, deadline)
         if queue.add(entry, trio.current_time):
             self._idle.unpark()
 
