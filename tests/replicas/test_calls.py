@@ -165,6 +165,8 @@ async def test_errors_come_back_and_restart_nothing():
         ]:
             with pytest.raises(kind, match=message):
                 await replicas.call(*args)
+        with pytest.raises(RuntimeError, match="another thread"):
+            await trio.to_thread.run_sync(trio.run, replicas.call, echo, 1)
         with pytest.raises(MemoryError):
             await replicas.call(fail_while_holding_memory)
         assert not await replicas.call(is_held)
