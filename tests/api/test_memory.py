@@ -5,6 +5,8 @@ import threading
 import numpy as np
 import pytest
 import trio
+from numba import cuda
+from support.cards import H100, on_cards
 from support.kernels import add, add_to
 from trio.testing import wait_all_tasks_blocked
 
@@ -56,12 +58,17 @@ async def test_an_array_dropped_after_a_launch_by_hand(gpu):
     assert gpu.statistics().device_bytes == 0
 
 
-@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "driver_kind",
+    [pytest.param("real", marks=pytest.mark.cuda), pytest.param("stand-in", marks=on_cards(H100))],
+)
 @pytest.mark.filterwarnings("ignore:.*Grid size")
-async def test_memory_launched_on_by_hand_comes_back_under_pressure(small):
-    x = await small.empty(4 * KIB // 8, np.int64)
-    add[1, 1, small.stream](x, 1)
-    del x
+async def test_memory_launched_on_by_hand_comes_back_under_pressure(small, driver_kind):
+    add[1, 1](cuda.device_array(1, np.int64), 1)  # compiling leaves the arguments in a cycle
+    for _ in range(3):
+        x = await small.empty(4 * KIB // 8, np.int64)
+        add[1, 1, small.stream](x, 1)
+        del x
     assert (await small.empty(4 * KIB, np.uint8)).nbytes == small.statistics().device_bytes
 
 

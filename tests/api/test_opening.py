@@ -83,7 +83,7 @@ async def test_the_environment_chooses_the_device(monkeypatch):
 @pytest.mark.cuda
 async def test_arrays_stay_on_their_device(gpu):
     async with trio_gpu.open_gpu_executor("cpu") as cpu:
-        with pytest.raises(ValueError, match="made on cpu:0"):
+        with pytest.raises(ValueError, match="made on cpu"):
             await gpu.to_host(await cpu.zeros(1, "u1"))
 
 

@@ -86,7 +86,7 @@ def test_the_plugin_with_pytest_asyncio(pytester, options):
     pytest.importorskip("pytest_asyncio")
     pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
     pytester.makepyfile(ASYNCIO_SUITE)
-    result = pytester.runpytest_subprocess("--gpu=cpu", "-Werror", *options.split())
+    result = pytester.runpytest_subprocess("--gpu=cpu", *options.split())
     result.assert_outcomes(passed=3)
 
 

@@ -323,7 +323,12 @@ cdef class StreamState:
             yield from buffer.retained.copy()
 
     def retain(self, block):
-        self.buffer.retained.add(block)
+        """For work that is queued by hand. Any thread may call this."""
+        cdef CommandBuffer buffer = self.buffer
+        cdef bint was_empty = buffer.is_empty()
+        buffer.retained.add(block)
+        if was_empty:
+            self.wake()  # or its executor would not know whom to ask for that memory
 
     def share(self):
         self.shared = True

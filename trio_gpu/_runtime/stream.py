@@ -200,6 +200,8 @@ class Stream(OpQueue):
             again |= waits.poll_or_watch()
         elif not (waits.coalescer.waiters or state.has_work()):
             roster.mark_idle(self)
+        elif self not in roster.busy and state.has_work():  # from an export
+            roster.mark_busy(self)
         if roster.reclaiming:
             roster.notify_progress()
         return again

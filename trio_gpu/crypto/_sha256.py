@@ -127,7 +127,7 @@ def warn_if_long(batch: Messages, advice: str) -> None:
     if batch.longest <= WARNING_BYTES:
         return
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("trio_gpu."):
         frame, level = frame.f_back, level + 1
     warnings.warn(
         "sha256 of one message is serial work for one thread, and a GPU is slow at it (the "

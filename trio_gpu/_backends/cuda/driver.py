@@ -14,6 +14,7 @@ from ..interface import DeviceFault
 
 NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+_NON_BLOCKING = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NO_DEVICE = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
 #: Where the driver looks for MPS, unless the environment names another folder.
@@ -138,7 +139,8 @@ class Context:
             self.handle = plain(cu.cuDevicePrimaryCtxRetain, index)
         #: Stays free of kernels, so asking about it tells a fault from a refusal.
         with self.attached():
-            self.spare_stream = plain(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.spare_stream = plain(cu.cuStreamCreate, _NON_BLOCKING)
+        self._placeholders: list[int] = []
 
     @contextlib.contextmanager
     def attached(self, *, relaxed: bool = True) -> Iterator[None]:
@@ -179,11 +181,19 @@ class Context:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(plain(cu.cuDeviceGetAttribute, attribute, self.index))
 
-    def new_stream(self, priority: int = 0, *, blocking: bool = False) -> int:
-        """A `blocking` one and the default stream wait for each other."""
-        kinds = cu.CUstream_flags
-        flags = kinds.CU_STREAM_DEFAULT if blocking else kinds.CU_STREAM_NON_BLOCKING
-        return int(self.call(cu.cuStreamCreateWithPriority, flags, priority, making="a stream"))
+    def new_stream(self, priority: int = 0, kind: Any = _NON_BLOCKING) -> int:
+        return int(self.call(cu.cuStreamCreateWithPriority, kind, priority, making="a stream"))
+
+    def keep_room_for_streams(self, count: int) -> None:
+        """Making a stream may wait for every running kernel, unless it takes another's place."""
+        with contextlib.suppress(GpuMemoryError):
+            self._placeholders.extend(self.new_stream() for _ in range(count))
+
+    def new_blocking_stream(self, priority: int) -> int:
+        """It and the default stream wait for each other, so none is made before it is needed."""
+        with contextlib.suppress(IndexError):
+            self.call(cu.cuStreamDestroy, self._placeholders.pop())
+        return self.new_stream(priority, cu.CUstream_flags.CU_STREAM_DEFAULT)
 
     def new_event(self, timing: bool) -> int:
         flags = cu.CUevent_flags

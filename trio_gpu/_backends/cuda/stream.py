@@ -20,6 +20,8 @@ _MOST_HOLDS = 4096
 #: How many streams are made at a time, of the default priority and of each other. Each takes
 #: about half a MiB of device memory.
 _ORDINARY_STREAMS, _URGENT_STREAMS = 256, 16
+#: So many contexts can hand out their streams with no wait for the kernels that are running.
+_BLOCKING_STREAMS = 64
 
 
 class CudaStream(BackendStream):
@@ -52,7 +54,7 @@ class CudaStream(BackendStream):
 
     def become_blocking(self) -> None:
         if not self._blocking:
-            self._blocking = self._context.new_stream(self.priority, blocking=True)
+            self._blocking = self._context.new_blocking_stream(self.priority)
             with self._context.attached():
                 self._numba_stream = cuda.external_stream(self._blocking)
         if self.handle != self._blocking:
@@ -82,6 +84,7 @@ class CudaStreamPool(StreamPool):
         self._idle: dict[int, list[CudaStream]] = {priority: [] for priority in priorities}
         for priority in reversed(priorities):
             self.grow(priority)
+        context.keep_room_for_streams(_BLOCKING_STREAMS)
         flags = int(context.call(cu.cuMemHostAlloc, 4 * _MOST_HOLDS, cu.CU_MEMHOSTALLOC_DEVICEMAP))
         ctypes.memset(flags, 0, 4 * _MOST_HOLDS)
         self._flags = [ctypes.c_uint32.from_address(flags + 4 * i) for i in range(_MOST_HOLDS)]
