@@ -13,7 +13,7 @@ import trio_gpu
 from .harness import check, peer, seconds, take_turns
 from .kernels import increment
 from .sizes import CROWDS
-from .small_jobs import blocking, in_tasks, torch_job
+from .small_jobs import blocking, in_tasks
 
 
 async def graphs(gpu, report):
@@ -106,12 +106,18 @@ async def trivial_calls(gpu, report, quick, torch):
 
 
 async def small_torch_jobs(gpu, report, torch):
-    """The small job, written in PyTorch."""
-    job, count = partial(torch_job, torch), 2048
-    ways = {"a blocking loop": partial(blocking, job, count)}
+    rows, weights = np.ones((8, 128), np.float32), torch.ones(128, 128, device="cuda")
+    is_right, count = (128 * rows).tobytes().__eq__, 1024
+
+    def job():
+        return (torch.from_numpy(rows).cuda() @ weights).relu().cpu().numpy()
+
+    ways = {"a blocking loop": partial(blocking, job, count, is_right)}
     for name, call in (("run_sync", gpu.run_sync), ("to_thread", trio.to_thread.run_sync)):
         for crowd, tasks in CROWDS.items():
-            ways[f"{name}, {crowd}"] = partial(in_tasks, partial(call, job), tasks, count // tasks)
+            ways[f"{name}, {crowd}"] = partial(
+                in_tasks, partial(call, job), tasks, count // tasks, is_right
+            )
     rates = await take_turns(ways, 5)
     for name, rate in rates.items():
         report.add(f"a small PyTorch job, {name}", rate, "jobs/s")

@@ -122,10 +122,10 @@ async def only_parking(tasks, each):
     return rate
 
 
-async def blocking(job, count):
+async def blocking(job, count, is_right=SQUARES.__eq__):
     start = time.perf_counter()
     for _ in range(count):
-        check(job().tobytes() == SQUARES, "a small job")
+        check(is_right(job().tobytes()), "a small job")
     return count / (time.perf_counter() - start)
 
 

@@ -76,16 +76,18 @@ cdef Foreign read_tensor(tensor, int gpu):
         strided = sys.modules["torch"].strided
     dtype = tensor.dtype
     cdef Item item = tensor_items.get(dtype) or tensor_item(dtype)
+    cdef tuple shape, strides = None
     try:
         if tensor.layout is not strided:
             raise TypeError
-        shape, steps = tensor.shape, tensor.stride()
-    except (RuntimeError, TypeError):  # nested tensors have no plain strides
+        shape = (<tuple>tensor.shape)[:]
+        if not tensor.is_contiguous():
+            strides = tuple([step * item.itemsize for step in tensor.stride()])
+    except (RuntimeError, TypeError):  # nested tensors have no plain shape
         raise TypeError(_NOT_DENSE) from None
     if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         raise TypeError("this tensor is a lazy view: pass `t.resolve_conj().resolve_neg()`")
-    itemsize = item.itemsize
-    cdef Layout layout = new_layout(tuple(shape), tuple([s * itemsize for s in steps]), item, False)
+    cdef Layout layout = new_layout(shape, strides, item, False)
     address = tensor.data_ptr()
     if not address and layout.size:
         raise TypeError(
