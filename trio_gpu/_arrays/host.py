@@ -16,9 +16,9 @@ import numpy.typing as npt
 from .._core.blocks import Block
 from .._core.device_state import DeviceState
 from . import conversion, gaps, imports
-from .dtypes import check_dtype, check_no_objects, typestr, unshared
+from .dtypes import check_no_objects, typestr, unshared
 from .exports import Lender
-from .layout import Layout
+from .layout import Layout, item_of
 from .mistakes import not_data
 
 HostArray = npt.NDArray[Any]
@@ -138,7 +138,7 @@ def as_array(data: Any, name: str = "data", *, any_dtype: bool = False) -> HostA
         array = _other_view(data, name, any_dtype)
     check_no_objects(array.dtype, name)
     if not any_dtype:
-        check_dtype(array.dtype)
+        item_of(array.dtype)  # which checks each dtype once
     return array
 
 

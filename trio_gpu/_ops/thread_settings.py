@@ -20,15 +20,15 @@ T = TypeVar("T")
 
 def _default_device_mode(torch: Any) -> Any:
     # `get_default_device` cannot tell "cpu" from no choice at all, and may start CUDA.
-    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return torch._GLOBAL_DEVICE_CONTEXT.__dict__.get("device_context")
 
 
 def _has_defaults(torch: Any) -> bool:
-    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    dtype = torch.get_autocast_dtype
     torch.autocast_increment_nesting()  # the depth can be read only by changing it
     return bool(
         torch.autocast_decrement_nesting() == 0
-        and not (enabled("cpu") or enabled("cuda") or torch._C._len_torch_function_stack())
+        and not (torch._C._is_any_autocast_enabled() or torch._C._len_torch_function_stack())
         and dtype("cpu") is torch.bfloat16
         and dtype("cuda") is torch.float16
         and torch.is_autocast_cache_enabled()
