@@ -37,7 +37,9 @@ class Scene(NamedTuple):
     #: The standard deviation of the logarithm of a batch's time.
     jitter: float = 0.0
     first_batch: float = 0.0
+    #: How many batches the model runs at once, and how many more wait there, as at a replica.
     concurrency: int = 1
+    sent_ahead: int = 0
     #: `max_size` is this many times what a full batch holds.
     excess: int = 1
     #: Whether the timeouts are Trio's, or hidden from the batcher, as `asyncio.timeout` is.
@@ -63,6 +65,9 @@ SCENES = {
     "uneven batch times": Scene(jitter=0.3),
     "a first batch of 3 s": Scene(mixed, first_batch=3.0),
     "two batches at once": Scene(mixed, concurrency=2),
+    "short deadlines, and a batch sent ahead": Scene(
+        lambda rng: 0.08, fixed=0.0, heaviest=63, jitter=0.05, sent_ahead=1
+    ),
 }
 UNSEEN = {name: scene._replace(seen=False) for name, scene in SCENES.items()} | {
     "one in 10 hangs up at random": Scene(
@@ -90,12 +95,14 @@ async def _play(scene, load, seconds, seed):
     begin = scene.first_batch + 3
     end, batches = begin + seconds, itertools.count()
     answered, waits, slowness = [], [0.0], []
+    places = trio.Semaphore(scene.concurrency)
 
     async def model(items):
         fill = sum(weight for _, weight in items) / full_weight
         factor = model_rng.lognormvariate(0, scene.jitter)
         took = FULL * (scene.fixed + (1 - scene.fixed) * fill) * factor
-        await trio.sleep(max(took, 0 if next(batches) else scene.first_batch))
+        async with places:
+            await trio.sleep(max(took, 0 if next(batches) else scene.first_batch))
         if begin < trio.current_time() <= end:
             slowness.append(factor)
         return [number for number, _ in items]
@@ -116,7 +123,7 @@ async def _play(scene, load, seconds, seed):
         trio_gpu.open_batcher(
             model,
             max_size=full_weight * scene.excess,
-            concurrency=scene.concurrency,
+            concurrency=scene.concurrency + scene.sent_ahead,
             weight=lambda item: item[1],
         ) as batcher,
         trio.open_nursery() as nursery,

@@ -142,6 +142,13 @@ def test_timeouts_that_cannot_be_seen_do_not_stop_the_answers(name, load):
     assert outcome.longest_wait < 1.5
 
 
+@pytest.mark.parametrize("seen", [True, False])
+def test_small_batches_are_not_blamed_for_their_wait_behind_a_full_one(seen):
+    """Only small ones can be on time here, and their fixed cost takes much of the capacity."""
+    scene = overload.Scene(lambda rng: 0.04, 0.05, 63, jitter=0.1, sent_ahead=1, seen=seen)
+    assert overload.play(scene, 2, 2).share >= 0.45
+
+
 async def offer(batcher, items, gap, patience):
     async def request(item):
         with trio.CancelScope() as scope:

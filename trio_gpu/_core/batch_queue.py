@@ -38,7 +38,7 @@ from typing import Generic, TypeVar
 
 from .batch_departures import Departures
 from .batch_returns import Returns
-from .batch_times import BatchTimes, Estimate
+from .batch_times import SPREAD, BatchTimes, Estimate
 
 T = TypeVar("T")
 
@@ -64,6 +64,8 @@ class Batch(Generic[T]):
         self.start, self._max_size = start, max_size
         self.entries: list[Entry[T]] = []
         self.weight = 0.0
+        #: Whether a much heavier batch began before it, and ended while it ran.
+        self.was_behind_heavier = False
 
     def admit(self, entry: Entry[T]) -> bool:
         """Add an entry if it fits. The first always does, so one that is too heavy goes alone."""
@@ -213,7 +215,13 @@ class BatchQueue(Generic[T]):
         # past when this batch began has had the whole batch for that.
         self._expired_until = max(self._expired_until, batch.start)
         self._departures.end_period(len(batch.entries))
-        if succeeded:  # a failure can be quick, and says nothing of the next batch
+        # A batch that is sent ahead to a replica waits there for the one before it. If small ones
+        # were blamed for that wait, they would seem no quicker than full ones, and not be made.
+        for other in self.running:
+            if other.start >= batch.start and SPREAD * other.weight < batch.weight:
+                other.was_behind_heavier = True
+        # A failure can be quick, and says nothing of the next batch.
+        if succeeded and not batch.was_behind_heavier:
             self._times.add(batch.weight, now - batch.start)
 
     def _on_time(self, now: float) -> Iterator[Entry[T]]:
