@@ -134,6 +134,7 @@ async def lifespan(app):
     except Exception:
         logging.exception("cannot serve")
         os._exit(1)  # no replica can start, and uvicorn would go on listening
+    gc.unfreeze()
 
 
 app = FastAPI(lifespan=lifespan, openapi_url=None)
@@ -203,8 +204,8 @@ async def by_deadline(answer, deadline):
         logging.exception("the model failed on a text")
         raise HTTPException(500, "the model failed on this text") from None
     # Thousands of clients that try again at once would take all of the loop's time. So refusals
-    # beyond 500 a second are held back, for up to 5 s.
-    delay = min(app.state.refusing / 500, 5)
+    # beyond 250 a second are held back, for up to 10 s.
+    delay = min(app.state.refusing / 250, 10)
     app.state.refusing += 1
     try:
         await asyncio.sleep(delay)

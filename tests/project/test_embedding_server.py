@@ -298,7 +298,7 @@ async def open_gated_client(monkeypatch, **options):
 
     monkeypatch.setattr(example.trio_gpu, "open_replicas", open_replicas)
     monkeypatch.setattr(example, "os", SimpleNamespace(_exit=do_not_exit))
-    monkeypatch.setattr(example, "gc", SimpleNamespace(freeze=int, set_threshold=int))
+    monkeypatch.setattr(example, "gc", SimpleNamespace(freeze=int, unfreeze=int, set_threshold=int))
     monkeypatch.setattr(example, "resource", SimpleNamespace(**vars(example.resource)))
     monkeypatch.setattr(example.resource, "setrlimit", lambda *args: None)
     for name, value in options.items():
@@ -357,7 +357,7 @@ def test_refusals_are_held_back_by_how_many_are_under_way(monkeypatch):
     delays = []
     monkeypatch.setattr(asyncio, "sleep", sleep)
     asyncio.run(main())
-    assert [delays[place] for place in (0, 500, 2999, 3000)] == [0, 1, 5, 0]
+    assert [delays[place] for place in (0, 250, 2999, 3000)] == [0, 1, 10, 0]
 
 
 def test_the_deadline_covers_the_body_and_the_model(monkeypatch):
