@@ -4,7 +4,9 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import sys
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -337,3 +339,22 @@ async def test_pytorchs_settings_reach_no_later_call(gpu, torch, meddle):
     looks = [lambda gpu: gpu.run_sync(on_every_thread, settings)] * 2
     looks += [lambda _: trio.to_thread.run_sync(on_every_thread, settings)] * 2
     assert await gpu.gather(*looks) == (expected,) * 4
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+async def test_a_library_that_is_half_imported_is_left_alone(gpu, library, tmp_path, monkeypatch):
+    gate = types.SimpleNamespace(reached=threading.Event(), release=threading.Event())
+    (tmp_path / f"{library}.py").write_text(
+        f"import gate\ngate.reached.set()\ngate.release.wait({HANG})\nraise ImportError"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "gate", gate)
+    monkeypatch.delitem(sys.modules, library, raising=False)
+
+    async with gpu.fork() as loader, trio.open_nursery() as nursery:
+        nursery.start_soon(loader.run_sync, pytest.raises, ImportError, __import__, library)
+        await until(gate.reached.is_set)
+        try:
+            assert await gpu.run_sync(int, "7") == 7
+        finally:
+            gate.release.set()

@@ -18,6 +18,12 @@ from .._runtime.stream import Stream
 T = TypeVar("T")
 
 
+def _imported(name: str) -> Any:
+    """None until its import has ended. Another thread may be in the middle of that for seconds."""
+    module = sys.modules.get(name)
+    return None if module is None or getattr(module.__spec__, "_initializing", False) else module
+
+
 def _default_device_mode(torch: Any) -> Any:
     # `get_default_device` cannot tell "cpu" from no choice at all, and may start CUDA.
     return torch._GLOBAL_DEVICE_CONTEXT.__dict__.get("device_context")
@@ -101,8 +107,8 @@ def _cupy_stream(cupy: Any, handle: int | None, index: int) -> Any:
 
 def move_libraries(stream: Stream, earlier: int | None) -> None:
     """The stream has a new handle. If this thread's libraries have the earlier one, they follow."""
-    torch: Any = sys.modules.get("torch")
-    cupy: Any = sys.modules.get("cupy")
+    torch = _imported("torch")
+    cupy = _imported("cupy")
     index = stream.device.info.index
     uses_cuda = torch is not None and torch.cuda.is_initialized()
     if uses_cuda and torch._C._cuda_getCurrentRawStream(index) == earlier:
@@ -115,14 +121,14 @@ def _use_stream(stream: Stream, handle: int | None) -> None:
     """Put the libraries that have been imported on the stream's device, and on that handle."""
     stream.device.backend.make_current()
     index = stream.device.info.index
-    torch: Any = sys.modules.get("torch")
+    torch = _imported("torch")
     if (
         torch is not None
         and _starts_cuda(torch)
         and torch._C._cuda_getCurrentRawStream(index) != (handle or 0)
     ):
         torch._C._cuda_setStream(*_torch_stream(torch, handle, index))
-    cupy: Any = sys.modules.get("cupy")
+    cupy = _imported("cupy")
     if cupy is not None and cupy.cuda.get_current_stream(index).ptr != (handle or 0):
         _cupy_stream(cupy, handle, index).use()
 
@@ -131,7 +137,7 @@ def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object])
     handle, is_lent = stream.handle, stream.loans.for_libraries
     if handle is not None:
         _use_stream(stream, handle if is_lent else None)
-    torch: Any = sys.modules.get("torch")
+    torch = _imported("torch")
     try:
         if torch is None:
             return fn(*args)
@@ -142,7 +148,7 @@ def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object])
         if handle is not None and is_lent:
             _use_stream(stream, None)  # the thread's next call may be for another device
         # The function may have been the first to import it. Before 2.4, it lacks these calls.
-        torch = sys.modules.get("torch")
+        torch = _imported("torch")
         is_recent = hasattr(torch, "get_autocast_dtype")
         if is_recent and hasattr(torch, "set_default_device") and not _has_defaults(torch):
             _restore_defaults(torch)
