@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import pytest
@@ -85,8 +86,11 @@ if pytest_trio is not None:
 
 
 if pytest_asyncio is not None:
+    # Before 0.24 it has no such option, and needs none. An error here would stop every pytest run.
+    _HAS_LOOP_SCOPES = "loop_scope" in signature(pytest_asyncio.fixture).parameters
+    _ON_THE_TESTS_LOOP = {"loop_scope": "function"} if _HAS_LOOP_SCOPES else {}
 
-    @pytest_asyncio.fixture(loop_scope="function")
+    @pytest_asyncio.fixture(**_ON_THE_TESTS_LOOP)
     async def _gpu_under_asyncio(gpu_device: str) -> AsyncIterator[GpuContext]:
         async with open_gpu_executor(gpu_device) as context:
             yield context

@@ -1,6 +1,6 @@
 """The pytest plugin, the limits of `hold`, and where `defer_signatures` acts."""
 
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 
 import pytest
 from numba.cuda.dispatcher import CUDADispatcher
@@ -88,6 +88,16 @@ def test_the_plugin_with_pytest_asyncio(pytester, options):
     pytester.makepyfile(ASYNCIO_SUITE)
     result = pytester.runpytest_subprocess("--gpu=cpu", *options.split())
     result.assert_outcomes(passed=3)
+
+
+def test_the_plugin_loads_beside_a_pytest_asyncio_that_has_no_loop_scopes(monkeypatch):
+    def fixture(fixture_function=None, **options):
+        return pytest.fixture(fixture_function, **options)
+
+    monkeypatch.setattr(pytest.importorskip("pytest_asyncio"), "fixture", fixture)
+    plugin = module_from_spec(spec := find_spec("trio_gpu._pytest_plugin"))
+    spec.loader.exec_module(plugin)
+    assert hasattr(plugin, "_gpu_under_asyncio")
 
 
 DECLARED = """
