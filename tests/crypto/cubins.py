@@ -53,7 +53,7 @@ ARGUMENTS = {
 }
 
 
-def compiled(kernel, arguments):
+def compiled(kernel, arguments, **options):
     """numba's library of code for it. The slow part, from Python to LLVM, serves every card."""
     argtypes = tuple(map(kernel.typeof_pyval, arguments))
     device = SimpleNamespace(compute_capability=(9, 0))
@@ -61,7 +61,8 @@ def compiled(kernel, arguments):
         mock.patch.object(dispatcher, "get_current_device", lambda: device),
         mock.patch.object(codegen.devices, "get_context", lambda: SimpleNamespace(device=device)),
     ):
-        return dispatcher._Kernel(kernel.py_func, argtypes, **kernel.targetoptions).library
+        options = kernel.targetoptions | options
+        return dispatcher._Kernel(kernel.py_func, argtypes, **options).library
 
 
 def cubin(library, capability):

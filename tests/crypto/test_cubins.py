@@ -36,14 +36,28 @@ def release():
         pytest.skip("needs the CUDA toolkit")
 
 
+def spills(library, cards, release):
+    """The bytes of local memory on each card that gets any, of those that the toolkit knows."""
+    known = [card for card in cards if card < (10, 0) or release >= (12, 8)]
+    return {card: size for card in known if (size := local_bytes(cubin(library, card)))}
+
+
 @each_of(ARGUMENTS)
 def test_no_local_memory_and_wide_accesses(release, kernel):
     library = compiled(kernel, ARGUMENTS[kernel])
     cards = CARDS if LONG or kernel in SHORT_OF_REGISTERS else [CARDS[0], CARDS[-1]]
-    known = [card for card in cards if card < (10, 0) or release >= (12, 8)]
-    assert {card: local_bytes(cubin(library, card)) for card in known} == dict.fromkeys(known, 0)
+    assert spills(library, cards, release) == {}
     if kernel is not cobblestone.fail_together and kernel is not cobblestone.lay_out:
         assert re.search(r"\.global\.(v4\..32|v2\..64)", library.get_asm_str((9, 0, "a")))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "registers"), [(ctr.aes_ctr, 56), (gcm.gctr, 60)], ids=["aes_ctr", "gctr"]
+)
+def test_counter_mode_has_registers_to_spare(release, kernel, registers):
+    """They may have 64. Another release of the toolkit may need a few more than this one does."""
+    library = compiled(kernel, ARGUMENTS[kernel], launch_bounds=None, max_registers=registers)
+    assert spills(library, [CARDS[0], CARDS[-1]], release) == {}
 
 
 @each_of([kernel for kernel, given in ARGUMENTS.items() if given[-1] is tables.FULL.argument])
@@ -65,4 +79,5 @@ def test_local_memory_would_be_noticed(release):
             table[values[n]] = n
         values[0] = table[values[1]]
 
-    assert local_bytes(cubin(compiled(look_up, [np.zeros(1, np.int32)]), CARDS[0])) >= 4096
+    library = compiled(look_up, [np.zeros(1, np.int32)])
+    assert spills(library, CARDS[:1], release)[CARDS[0]] >= 4096

@@ -70,14 +70,25 @@ def _combine(data: list[Word], stream: list[Word], keep: Word) -> list[Word]:
 
 
 @device_function
-def _shifted(previous: Any, block: Any, skip: int) -> Any:
+def _reduced(number: int, by: int) -> Any:
+    """`max(number - by, 0)`, which numba would work out in pairs of registers."""
+    return np.uint32(max(np.uint32(number), np.uint32(by)) - by)
+
+
+@device_function
+def _is_last_lane(at: int) -> bool:
+    """A place in a group tells whose it is, so the lane's number needs no register of its own."""
+    return at & ROW_BYTES - 16 == ROW_BYTES - 16
+
+
+@device_function
+def _shifted(previous: Any, block: Any, skip: int, at: int) -> Any:
     """The aligned block in which this lane's begins, `skip` bytes in. A whole warp calls it.
 
     Storing byte by byte would take half as long again as the cipher. So each lane gets the start of
     its aligned block from the lane before it, and lane 0 gets it from the `previous` row.
     """
-    lane = cuda.threadIdx.x & 31
-    earlier = block_of_lane(previous if lane == 31 else block, (lane - 1) & 31)
+    earlier = block_of_lane(previous if _is_last_lane(at) else block, (at >> 4) - 1 & 31)
     return straddle(earlier, block, 16 - skip)
 
 
@@ -114,9 +125,10 @@ def xor_run(
     source_at, target_at = source_at - source_skip, target_at - skip
     # What lies before the run's first block is another warp's, or not the message's at all.
     whole_start = computed_once(16 if skip else 0)
-    data, size = ZERO, computed_once(size)
+    data, size, at = ZERO, computed_once(size), computed_once(16 * lane)
     while size:
-        steps += 256
+        # One word of `steps` is enough if there is no carry.
+        steps = computed_once(steps + 256) if last_word_only else steps + 256
         before, after = (
             after,
             begin_blocks(tables, lane, keys, _counter_block(counter, steps, last_word_only)),
@@ -125,13 +137,13 @@ def xor_run(
         # these places a lane has a block; has one that reaches into a second aligned block of the
         # source; and has a whole aligned block of the target.
         stop = computed_once(min(size, GROUP_BYTES))
-        straddling_stop = computed_once(max(stop + source_skip - 16, 0) if source_skip else 0)
-        whole_stop = computed_once(max(stop + skip - 15, 0))
+        straddling_stop = computed_once(_reduced(stop + source_skip, 16) if source_skip else 0)
+        whole_stop = computed_once(_reduced(stop + skip, 15))
         size = computed_once(size - stop)
-        at = np.uint32(16 * lane)
+        at = computed_once(at & ROW_BYTES - 1)
         # Every lane goes through every row, even past the end, so that they can shuffle.
         while at & ~(ROW_BYTES - 1) < stop:
-            previous, high = data, ZERO
+            previous, data, high = data, ZERO, ZERO
             # The loads come first, so that the rounds hide their latency.
             if at < stop:
                 data = load_block(source, source_at + at)
@@ -143,7 +155,7 @@ def xor_run(
             data = _combine(
                 straddle(data, high, source_skip) if source_skip else data, stream, keep
             )
-            block = _shifted(previous, data, skip) if skip else data
+            block = _shifted(previous, data, skip, at) if skip else data
             if whole_start <= at < whole_stop:
                 store_block(target, target_at + at, block)
             elif at < np.uint32(stop + skip):
@@ -157,7 +169,7 @@ def xor_run(
             at = np.uint32(at + ROW_BYTES)
         # The last lane of the last row may have bytes left for one more aligned block.
         start = computed_once(at - 16 * 31)
-        if not size and lane == 31 and start < np.uint32(stop + skip):
+        if not size and _is_last_lane(at) and start < np.uint32(stop + skip):
             count = computed_once(stop + skip - start)
             part = straddle(data, data, stop - start - count & 15)
             store_bytes(target, target_at + start, part, count)

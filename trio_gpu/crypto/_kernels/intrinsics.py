@@ -25,6 +25,7 @@ I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(I32, 4)
 BLOCK = types.UniTuple(types.uint32, 4)
 ZERO = (np.uint32(0),) * 4
+_SHARED = 3  # NVVM's number for that address space
 
 #: Marks a function that kernels call. Unlike an `@unrolled` one, it may branch and loop on data.
 device_function = cuda.jit(device=True, forceinline=True)
@@ -103,8 +104,18 @@ class Table:
         self.dtype = dtype
 
     def word(self, offset: Word, plus: int = 0) -> Word:
-        """The aligned word at `offset + plus`. The constant becomes part of the instruction."""
-        return Word(self.builder, self.builder.load(self._at(offset, plus, I32), align=4))
+        """The aligned word at `offset + plus`, of an array in shared memory.
+
+        The constant becomes part of the instruction. The address's halves are added apart, because
+        a GPU uses only the low one, and drops the rest. Given a 64-bit sum, CUDA 12 would spend a
+        pair of registers on each lookup for compute capability 12.0, and run out.
+        """
+        b = self.builder
+        start = b.ptrtoint(b.addrspacecast(self.data, I8.as_pointer(_SHARED)), I64)
+        low = offset.ptx("mad.lo.u32", 1, Word(b, b.trunc(start, I32)))  # or NVVM would join them
+        high = b.and_(b.add(start, b.zext(offset.value, I64)), I64(-1 << 32))
+        at = b.inttoptr(b.or_(high, b.zext(low.value, I64)), I8.as_pointer(_SHARED))
+        return Word(b, b.load(b.bitcast(b.gep(at, [I64(plus)]), I32.as_pointer(_SHARED)), align=4))
 
     def block(self, offset: Word, plus: int = 0) -> list[Word]:
         """The aligned block at `offset + plus`, in one access."""
@@ -359,13 +370,13 @@ def store_bytes(array: Any, offset: int, block: Any, count: int) -> None:
     if count == 16 and (address_of(array) + offset) & 15 == 0:
         store_block(array, offset, block)
         return
-    end = offset + count
-    while offset < end:
-        if (address_of(array) + offset) & 3 == 0 and offset + 4 <= end:
+    left = np.uint32(count)
+    while left:
+        if (address_of(array) + offset) & 3 == 0 and left >= 4:
             _store_word(array, offset, block[0])
             block = block[1:] + block[:1]
-            offset += 4
+            offset, left = offset + 4, np.uint32(left - 4)
         else:
-            array[offset] = block[0]
+            array[np.uint64(offset)] = block[0]  # unsigned, or numba would check for a negative one
             block = _drop_byte(block)
-            offset += 1
+            offset, left = offset + 1, np.uint32(left - 1)
