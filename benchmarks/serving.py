@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     options: tuple[str, ...] = ()
 
 
-FULL, QUICK = Plan((30, 300, 3000), 6, 1, 2), Plan((4, 40), 1, 0.1, 0.5, ("--deadline=60",))
+FULL, QUICK = Plan((30, 300, 3000), 6, 1, 2), Plan((4, 40), 1, 0.1, 1, ("--deadline=60",))
 
 
 class Server(NamedTuple):
@@ -59,6 +59,8 @@ def start(name, folder, device, plan, scratch):
     else:
         command = "benchmarks.server_peers", name.lower(), folder, device, str(port)
     settings = {"TRIO_GPU_DEVICE": device, "TMPDIR": scratch, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # On a CPU that is shared with the clients, PyTorch's threads would only wait for each other.
+    settings["OMP_NUM_THREADS"] = "1"
     with subprocess.Popen(
         [sys.executable, "-m", *command],
         cwd=Path(__file__).parents[1],
