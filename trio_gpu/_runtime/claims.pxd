@@ -6,7 +6,8 @@ cdef class Claim:
 
 
 cdef class Claims:
-    cdef list latest
+    cdef list latest, read_ranges
+    cdef size_t longest_read
     cdef dict readers
 
     cpdef bint are_free(self, list written, list read) except -1

@@ -12,6 +12,8 @@ cimport cython
 
 from .._native.views cimport HostView
 
+from bisect import bisect_left, insort
+
 import trio
 
 from . import parking
@@ -49,6 +51,8 @@ cdef class Claims:
         self.latest = []
         #: The claims to read each range, by its start and stop. These may overlap.
         self.readers = {}
+        #: Its keys in order, and a length that none of them exceeds.
+        self.read_ranges, self.longest_read = [], 0
 
     cpdef bint are_free(self, list written, list read) except -1:
         """Whether a claim on them would have its turn at once."""
@@ -79,7 +83,12 @@ cdef class Claims:
         for view in written:
             self.add(claim, view.start, view.stop)
         for view in read:
-            self.readers.setdefault((view.start, view.stop), set()).add(claim)
+            key = view.start, view.stop
+            if key not in self.readers:
+                self.readers[key] = set()
+                insort(self.read_ranges, key)
+                self.longest_read = max(self.longest_read, view.stop - view.start)
+            self.readers[key].add(claim)
         return claim
 
     cpdef release(self, Claim claim):
@@ -94,7 +103,9 @@ cdef class Claims:
             if key in self.readers:
                 self.readers[key].discard(claim)
                 if not self.readers[key]:
-                    del self.readers[key]
+                    del self.readers[key], self.read_ranges[bisect_left(self.read_ranges, key)]
+                if not self.readers:
+                    self.longest_read = 0
         claim.read = None
         cdef list ended = [] if claim.ahead else [claim]
         while ended:
@@ -135,9 +146,16 @@ cdef class Claims:
     cdef list readers_of(self, size_t start, size_t stop):
         cdef size_t first, last
         cdef list found = None
-        for (first, last), claims in self.readers.items():
+        if not self.readers:
+            return None
+        cdef list ranges = self.read_ranges
+        cdef Py_ssize_t place = bisect_left(ranges, (start - min(start, self.longest_read),))
+        for place in range(place, len(ranges)):
+            first, last = ranges[place]
+            if first >= stop:
+                break
             if max(start, first) < min(stop, last):
-                found = (found or []) + list(claims)
+                found = (found or []) + list(self.readers[first, last])
         return found
 
     cdef add(self, Claim claim, size_t start, size_t stop):
