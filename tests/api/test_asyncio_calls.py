@@ -5,6 +5,7 @@ import contextvars
 import gc
 import hashlib
 import threading
+import weakref
 
 import anyio
 import numpy as np
@@ -13,7 +14,7 @@ import sniffio
 import trio
 from support.common import AT_ONCE, INLINE, ONE, bump, counter, small_job, warm_counter
 from support.kernels import add
-from support.portals import on_both_loops, settle, until
+from support.portals import nothing, on_both_loops, settle, until
 from support.timelines import thread_names, trace
 
 from trio_gpu import GpuMemoryError, Timeline, crypto, open_gpu_executor
@@ -153,6 +154,48 @@ async def test_a_cancellation_at_any_moment_leaks_nothing(loop_kind, gpu_device)
         await gpu.synchronize()
         gc.collect()
         assert (gpu.statistics().device_bytes, gpu.statistics().tasks_waiting) == (0, 0)
+
+
+async def failing(gpu):
+    raise ValueError
+
+
+async def in_a_portal(gpu):
+    async with open_portal(nothing()) as portal:
+        await portal.call(failing, gpu)
+
+
+async def in_another_executor(gpu):
+    async with open_gpu_executor(str(gpu.device)) as other:
+        await failing(other)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.parametrize(
+    "call", [lambda gpu: gpu.gather(failing), in_a_portal, in_another_executor]
+)
+@on_both_loops
+async def test_a_task_that_ends_in_a_call_keeps_nothing(loop_kind, gpu_device, call, is_cancelled):
+    """A task holds on to its error. So none of that error's frames may hold on to the task."""
+
+    async def job(array):
+        await call(gpu)
+
+    async with open_gpu_executor(gpu_device) as gpu:
+        gc.disable()
+        try:
+            task = asyncio.create_task(job(array := np.zeros(1)))
+            left = weakref.ref(array)
+            await asyncio.sleep(0)
+            if is_cancelled:
+                task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled() if is_cancelled else task.exception()
+            del task, array
+            await settle()
+            assert left() is None
+        finally:
+            gc.enable()
 
 
 @on_both_loops

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import trio
 from numba import cuda
+from support.cards import H100, on_cards
 from support.common import HANG, until
 from support.kernels import SLOW, copy, slow_fill
 from support.timelines import picture, spans_of, trace
@@ -341,6 +342,7 @@ async def test_pytorchs_settings_reach_no_later_call(gpu, torch, meddle):
     assert await gpu.gather(*looks) == (expected,) * 4
 
 
+@on_cards(H100)
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 async def test_a_library_that_is_half_imported_is_left_alone(gpu, library, tmp_path, monkeypatch):
     gate = types.SimpleNamespace(reached=threading.Event(), release=threading.Event())

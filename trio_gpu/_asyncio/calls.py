@@ -223,7 +223,8 @@ class Calls:
         except asyncio.CancelledError as cancelled:
             await call.clean_up(cancelled)
         finally:
-            del call, caller  # or an error, its traceback and the arrays in it would form a cycle
+            # Or the caller's error, its traceback and the arrays in it would form a cycle.
+            call = caller = worker = None  # type: ignore[assignment]
 
     def _worker_of(self, caller: asyncio.Task[Any]) -> _Worker | None:
         """There is none if the nursery has been cancelled, and its worker is on its way out."""
@@ -239,9 +240,11 @@ class Calls:
         return worker
 
     def retire(self, worker: _Worker) -> None:
-        if self._workers.pop(worker.caller, None) is None:
+        if not hasattr(worker, "caller"):
             return
+        del self._workers[worker.caller]
         worker.caller.remove_done_callback(worker.wake)
+        del worker.caller  # which may have ended with an error whose traceback has the worker
         self.callers.pop(getattr(worker, "task", None), None)  # type: ignore[arg-type]
         call, worker.call, worker.is_idle = worker.call, None, False
         if call is not None:

@@ -72,6 +72,7 @@ class _EitherLibrary(AbstractAsyncContextManager[T]):
         bridge, task = Bridge.current(), trio.lowlevel.current_task()
         assert isinstance(bridge, guest.GuestBridge)
         bridge.calls.callers[task] = caller
+        del caller  # it may end with an error whose traceback has this frame
         try:
             async with self._manager as value:
                 try:
@@ -224,10 +225,11 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
     # The asyncio half.
 
     async def __aenter__(self) -> Portal[T]:
-        host = _asyncio_task("open_portal")
+        # No frame that an error passes through keeps the task, which may end with that error.
+        loop = _asyncio_task("open_portal").get_loop()
         if self.loop is not None:
             raise RuntimeError("a portal is entered only once: call open_portal again")
-        self.loop = host.get_loop()
+        self.loop = loop
         await guest.start_task(self._run, self._end)
         try:
             await self._entered.wait()
@@ -241,13 +243,14 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
             await self._leave(None)
             raise RuntimeError("the manager cancelled its block before the block had begun")
         portal, self._portal = self._portal, None
-        self._host, self._cancels_before = host, host.cancelling()
+        self._host = _asyncio_task("open_portal")
+        self._cancels_before = self._host.cancelling()
         return portal
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        host, self._host = self._host, None
-        assert host is not None
-        only_ours = self._cancelled_host and host.uncancel() <= self._cancels_before
+        assert self._host is not None
+        only_ours = self._cancelled_host and self._host.uncancel() <= self._cancels_before
+        self._host = None
         if only_ours and isinstance(error, asyncio.CancelledError):
             await self._leave(None)
             return True
