@@ -7,8 +7,6 @@ of `submit`, and a decoding stream pays that for every token.
 from __future__ import annotations
 
 import abc
-import asyncio
-import contextlib
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -16,7 +14,6 @@ import outcome
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
 
-from .._asyncio.calls import shielded_from_anyio
 from .._asyncio.guest import GuestBridge
 
 Item = TypeVar("Item")
@@ -72,27 +69,20 @@ class AsyncioSubmitter(Submitter[Item]):
     """asyncio cancels a task only once, so one that has stayed must still raise that."""
 
     def __init__(self, item: Item, bridge: GuestBridge) -> None:
-        self.item, self._bridge = item, bridge
-        self._woken: asyncio.Future[None] = bridge.loop.create_future()
+        self.item, self._sleeper = item, bridge.sleeper(lingers=True)
         #: It is popped, or else an error would form a cycle with the frame of `wait`.
         self._answers: list[outcome.Outcome[Any]] = []
 
     async def wait(self, leave: Callable[[], bool]) -> Any:
-        try:
-            await self._woken
-        except asyncio.CancelledError:
-            if not (self._answers or leave()):
-                self.is_cancelled, self.wants_answer = True, False
-                with shielded_from_anyio():
-                    while not self._answers:
-                        self._woken = self._bridge.loop.create_future()
-                        with contextlib.suppress(asyncio.CancelledError):
-                            await self._woken
-            raise
+        def abort(_: object) -> Abort:
+            if leave():
+                return Abort.SUCCEEDED
+            self.is_cancelled, self.wants_answer = True, False
+            return Abort.FAILED
+
+        await self._sleeper.wait(abort)
         return self._answers.pop().unwrap()
 
     def answer(self, answer: outcome.Outcome[Any]) -> None:
         self._answers.append(answer)
-        if not self._woken.done():
-            self._woken.set_result(None)
-        self._bridge.linger()
+        self._sleeper.wake()

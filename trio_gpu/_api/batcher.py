@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import logging
 import math
 import operator
 from collections import deque
@@ -29,7 +28,7 @@ from .._arrays.mistakes import check_awaited, note_unawaited
 from .._asyncio import Bridge, as_trio_function, either_library
 from .._asyncio.guest import GuestBridge
 from .._core.batch_queue import Batch, BatchQueue, Entry
-from .._errors import OverloadedError
+from .._errors import OverloadedError, logger
 from .._runtime.scopes import plain_nursery
 from .._runtime.tracer import note_batch
 from . import batch_errors
@@ -40,7 +39,6 @@ Result = TypeVar("Result")
 
 _BatchFn = Callable[[list[Item]], Awaitable[Sequence[Result | BaseException]]]
 
-_logger = logging.getLogger("trio_gpu")
 #: The loop's timers count whole milliseconds, so we spend a shorter wait going round the loop.
 _SHORTEST_SLEEP = 1e-3
 
@@ -283,21 +281,21 @@ class Batcher(Generic[Item, Result]):
             except BaseException as mishap:
                 if batch_errors.stops_the_batcher(mishap):
                     raise
-                _logger.exception("on_batch raised an error, and the batcher goes on")
+                logger.exception("on_batch raised an error, and the batcher goes on")
 
     def _fail(self, batch: Batch[Submitter[Item]], error: BaseException) -> None:
         batch_errors.clear_locals([error])
         size = len(batch.entries)
         waiting = [entry for entry in batch.entries if entry in self._running]
         if not waiting:
-            _logger.error(
+            logger.error(
                 "a batch of %d failed after all of its submitters had left, with %s",
                 size,
                 batch_errors.without_text(error),
             )
         elif self._split_on_error and size > 1:
             kind = type(error).__name__
-            _logger.warning("a batch of %d failed with %s, and is run again in halves", size, kind)
+            logger.warning("a batch of %d failed with %s, and is run again in halves", size, kind)
             for entry in waiting:
                 self._running[entry] = False
                 if entry.value.is_cancelled:

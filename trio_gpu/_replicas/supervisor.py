@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from functools import partial
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._errors import logger
 from .._runtime.scopes import plain_nursery
 from .channel import Kind, Packet
 from .devices import Device
 from .dispatcher import Dispatcher, Replica
 from .packing import describe, pack
 from .process import LostReplicaError, Process, preparation
-
-logger = logging.getLogger("trio_gpu")
 
 #: The pause before a start doubles from the first of these to the second.
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
