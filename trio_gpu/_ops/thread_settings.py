@@ -21,7 +21,7 @@ T = TypeVar("T")
 def _imported(name: str) -> Any:
     """None until its import has ended. Another thread may be in the middle of that for seconds."""
     module = sys.modules.get(name)
-    return None if module is None or getattr(module.__spec__, "_initializing", False) else module
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
 def _default_device_mode(torch: Any) -> Any:
