@@ -71,6 +71,28 @@ def test_no_block_is_missed():
     assert sum(not block.id.endswith("-asyncio") for block in blocks()) == fences > 0
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_relative_link_resolves():
+    broken = []
+    for page in [*PAGES, ROOT / "examples" / "README.md"]:
+        text = re.sub(r"`[^`]*`", "code", prose(page))
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", text):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert broken == []
+
+
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     names = [*trio_gpu.__all__, *trio_gpu.testing.__all__]

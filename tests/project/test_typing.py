@@ -45,9 +45,9 @@ async def check(gpu: trio_gpu.GpuContext) -> None:
 """
 
 
-def test_result_types_and_the_readmes_first_example(tmp_path):
+def test_result_types_and_an_example_from_the_manual(tmp_path):
     pytest.importorskip("mypy")
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/crypto.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example[1])
     (tmp_path / "result_types.py").write_text(RESULT_TYPES)
     done = subprocess.run(
