@@ -27,7 +27,7 @@ def bump(array, index):
 
 
 #: The sizes in docs/guarantees.md above which a copy uses threads, and goes in pieces.
-INLINE, AT_ONCE = 256 << 10, 32 << 20
+INLINE, AT_ONCE = 128 << 10, 32 << 20
 
 
 def counter():

@@ -23,7 +23,7 @@ from .._runtime.errors import NotReady
 np.import_array()
 
 #: A call copies up to so many bytes itself.
-INLINE = 256 << 10
+INLINE = 128 << 10
 #: The most staging that one array takes. A larger one goes through that as through a ring.
 RING = 32 << 20
 
