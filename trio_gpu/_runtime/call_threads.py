@@ -6,7 +6,7 @@ other the GIL. Two things are left to a *standby* thread, which exists while cal
 - If the running call has taken long, it may be blocked, perhaps on one that waits. The standby then
   takes over, until that call has returned.
 - Waking the loop after each short call would have it fight the next one for the GIL. So results are
-  handed over a millisecond's worth at a time, and if a long call comes between, by the standby.
+  handed over a few milliseconds' worth at a time, and if a long call comes between, by the standby.
 """
 
 from __future__ import annotations
@@ -36,7 +36,10 @@ from .bridge import Bridge
 #: the next is given half as long.
 PATIENCE = 0.25
 _LEAST_PATIENCE = 4e-3
-_RESULTS_WAIT, _TICK = 1e-3, 2e-3
+#: The result of a call that is shorter than the first may wait for the second, which is as long as
+#: Python lets one thread keep the GIL from another.
+_SHORT_CALL, _RESULTS_WAIT = 1e-3, 5e-3
+_TICK = 4e-3
 #: A standby that has not been needed for so long ends.
 _STANDBY_STAYS = 0.05
 #: For an executor. With more contexts than that, some share a thread.
@@ -187,12 +190,12 @@ class CallLine:
         in_trio = task if isinstance(task, Task) else None
         parent.token, parent.abandon_on_cancel = self._token, in_trio is None
         parent.cancel_register, parent.task_register = call._cancellation, [in_trio]
-        self._running[thread] = perf_counter()
+        self._running[thread] = began = perf_counter()
         call._context.run(_run_outside_async, call)
         del parent.cancel_register, parent.task_register, parent.token, call
         self._ended.append(task)
-        can_wait = self._waiting and self._is_ticking
-        if not can_wait or perf_counter() > self._handed_over + _RESULTS_WAIT:
+        due = min(began + _SHORT_CALL, self._handed_over + _RESULTS_WAIT)
+        if not (self._waiting and self._is_ticking) or perf_counter() > due:
             self._hand_over()
         return True
 
