@@ -1,5 +1,6 @@
 """Timing, and the table that all the groups fill."""
 
+import gc
 import importlib
 import json
 import os
@@ -116,7 +117,13 @@ async def take_turns(
     ways: Mapping[str, Callable[[], Awaitable[float]]], turns: int, *, warm_up: bool = True
 ) -> dict[str, float]:
     """The median of each way's figures. A change in the machine's speed falls on all the ways."""
-    samples = [[await way() for way in ways.values()] for _ in range(warm_up + turns)]
+    # A full collection of what PyTorch has imported takes as long as a turn, and would be charged
+    # to whichever way happened to start it.
+    gc.freeze()
+    try:
+        samples = [[await way() for way in ways.values()] for _ in range(warm_up + turns)]
+    finally:
+        gc.unfreeze()
     return dict(zip(ways, np.median(samples[warm_up:], axis=0).tolist(), strict=True))
 
 

@@ -6,7 +6,7 @@ New arrays are counted in `account`, so that they draw on a fork's reservation.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -187,10 +187,10 @@ def _check_size(source: Any, out: Any) -> None:
         raise ValueError(f"`out` must have the data's {source.nbytes} bytes, but has {out.nbytes}")
 
 
-async def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> DeviceArray:
+def to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> Awaitable[DeviceArray]:
     if type(data) is np.ndarray and out is None:
-        return await _upload(queue, account, data, layout_of(data.shape, data.dtype))
-    return await queue.bridge.call(_convert_to_device, queue, account, data, out)
+        return _upload(queue, account, data, layout_of(data.shape, data.dtype))
+    return queue.bridge.call(_convert_to_device, queue, account, data, out)
 
 
 async def _convert_to_device(queue: OpQueue, account: Account, data: Any, out: Any) -> DeviceArray:

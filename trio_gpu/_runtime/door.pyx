@@ -143,7 +143,7 @@ cdef class Door:
         )
         cdef bint shared = self.is_in_other_hands()
         if (awaited or others_follow) and len(buffer.records) - buffer.taken < BATCH and not shared:
-            if not awaited:
+            if not awaited and self.stream not in <dict?>self.roster.due:
                 self.stream.attend()
             return result
         if len(buffer.records) >= BUFFER_RECORDS:
