@@ -32,6 +32,7 @@ CONFIG = records.LaunchConfig((2, 3, 4), (5, 6, 7), 4096)
 
 #: The arguments of each call, as `struct` spells them.
 CALLS = {
+    "cuCtxSetCurrent": "Q",
     "cuLaunchKernelEx": "QQQQ",
     "cuMemcpyHtoDAsync_v2": "QQQQ",
     "cuMemcpyDtoHAsync_v2": "QQQQ",

@@ -4,7 +4,6 @@ import re
 from types import SimpleNamespace
 
 import model_steps as steps
-import model_world
 import pytest
 import trio
 from hypothesis import Phase, given, seed, settings
@@ -28,6 +27,7 @@ from trio_gpu._ops.call_table import FIRST_ENTRY, CallTable
 from trio_gpu._runtime import allocator, claims, stream, waits
 from trio_gpu._runtime.allocator import Allocator
 from trio_gpu._runtime.door import Door
+from trio_gpu._runtime.errors import Health
 from trio_gpu._runtime.loops import start_thread
 from trio_gpu._runtime.staging import Staging
 from trio_gpu._runtime.waits import Waits
@@ -206,7 +206,11 @@ def allocation_does_not_wait_for_queued_work(patch):
 
 @noticed_as("succeeded after a fault|not reported")
 def fault_is_lost(patch):
-    patch.setattr(model_world, "inject_fault", lambda gpu: None)
+    def leave(original, health):
+        original(health)
+        health.fault = None
+
+    wrap(patch, Health, "leave", leave)
 
 
 @noticed_as("before held work|wrong values")
