@@ -10,6 +10,8 @@ the key itself. Of a longer one, the key is the SHA-256 of every byte, even a fi
 
 A sealed file appears whole or not at all, and never replaces another. `load` also opens files of
 version 1, this program's earlier format. A file too large for the device is sealed on the CPU.
+
+sealed_model.py loads a sealed safetensors file into a PyTorch model.
 """
 
 import argparse
