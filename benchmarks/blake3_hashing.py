@@ -99,7 +99,7 @@ async def a_model(gpu: GpuContext, report: Report, data: DeviceArray, host: Any)
 
     arrays = [await gpu.to_device(data[span]) for span in spans]
     await row("on the device", arrays, 700)
-    await row("ordinary", on_host)
+    await row("ordinary", on_host, 20)
     if torch := peer(gpu, report, "torch"):
         tensors = await gpu.run_sync(lambda: [torch.from_numpy(a).cuda() for a in on_host])
         await row("PyTorch's on the device", tensors, 700)

@@ -87,7 +87,7 @@ async def batches(gpu: GpuContext, report: Any, data: DeviceArray) -> None:
     all_nonces = np.random.default_rng(0).integers(0, 256, (most, 12), np.uint8)
     for count, width, nonces_too, target in [
         (some, 16 * KIB, False, 100),
-        (some, KIB, False, 150),
+        (some, KIB, False, 180),
         (some, KIB, True, None),
         (most, KIB, False, None),
     ]:
@@ -123,15 +123,17 @@ async def by_size_and_home(
             call = partial(crypto.aes_ctr, gpu, KEY, COUNTER, source, out=out)
             speed = await rate(size, call, repeats)
             await check_ctr(gpu, what, KEY, source, out)
+            target = 15 if (size, home) == (largest, "ordinary") else None
             if (size, home) == (largest, "pinned"):
                 note = f"the link carries {both_ways:.1f} GB/s each way at once"
                 report.add(f"AES-128-CTR, {what}", speed, "GB/s", 0.8 * both_ways, note)
             else:
-                report.add(f"AES-128-CTR, {what}", speed, "GB/s")
+                is_short = (size, home) == (MIB, "on the device")
+                report.add(f"AES-128-CTR, {what}", speed, "GB/s", 15 if is_short else target)
 
             speed = await rate(size, partial(cipher.encrypt, gpu, NONCE, source, out=room), repeats)
             check(await fetch(gpu, room, size, size + TAG) == tag, what)
-            report.add(f"AES-128-GCM encrypt, {what}", speed, "GB/s")
+            report.add(f"AES-128-GCM encrypt, {what}", speed, "GB/s", target)
 
 
 async def openssl(report: Any, quick: bool) -> None:

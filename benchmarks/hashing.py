@@ -85,7 +85,7 @@ async def batches(gpu: GpuContext, report: Any, data: DeviceArray) -> None:
 
     macs = partial(crypto.hmac_sha256_many, gpu, KEY, data.reshape(-1, 16 * KIB))
     mac = partial(hmac.digest, KEY, digest="sha256")
-    await row("hmac_sha256_many, 16 KiB rows", macs, every(16 * KIB), reference=mac)
+    await row("hmac_sha256_many, 16 KiB rows", macs, every(16 * KIB), 750, mac)
 
 
 async def merkle_roots(

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 from numba.cuda import codegen, dispatcher
 
-from trio_gpu.crypto._digests import PLAIN
 from trio_gpu.crypto._kernels import (
     aes,
     blake3,
@@ -21,6 +20,7 @@ from trio_gpu.crypto._kernels import (
     shared,
     tables,
 )
+from trio_gpu.crypto._sha256 import PLAIN
 
 _KEY, _STATE, _HALF = aes.round_keys(bytes(16)), PLAIN.state, np.uint64(0)
 _BYTES, _WORDS, _OFFSETS = (np.zeros(1, dtype) for dtype in (np.uint8, np.int32, np.int64))

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 import trio_gpu
 from trio_gpu import crypto
-from trio_gpu.crypto import _blake3, _blake3_flow, _blake3_launches
+from trio_gpu.crypto import _batch, _blake3
 
 from .hashing import contents, housed, misaligned, noise, ragged
 
@@ -125,7 +125,7 @@ async def test_out_gets_the_digests_and_nothing_else(gpu, home, shift):
 
 @pytest.mark.parametrize("seed", range(4))
 async def test_items_from_all_homes(gpu, monkeypatch, seed):
-    monkeypatch.setattr(_blake3, "ALONE_BYTES", 5000)
+    monkeypatch.setattr(_batch, "ALONE_BYTES", 5000)
     rng = random.Random(seed)
     messages, _, _ = ragged(rng.choices([0, 10, 3000, 5000, 20_000], k=30), seed)
     items = [await housed(gpu, rng.choice(HOMES), message) for message in messages]
@@ -134,8 +134,8 @@ async def test_items_from_all_homes(gpu, monkeypatch, seed):
 
 @pytest.fixture
 def small_pieces(monkeypatch, own_launches):
-    monkeypatch.setattr(_blake3_flow, "HOST_PIECE_BYTES", 2048)
-    monkeypatch.setattr(_blake3_flow, "DEVICE_PIECE_BYTES", 8192)
+    monkeypatch.setattr(_blake3, "HOST_PIECE_BYTES", 2048)
+    monkeypatch.setattr(_blake3, "DEVICE_PIECE_BYTES", 8192)
 
 
 @either_mode
@@ -183,10 +183,10 @@ async def test_many_calls_take_turns_under_a_memory_limit(gpu_device, either_lau
 
 async def test_the_chunk_counter_has_64_bits(gpu):
     """No test can hash 4 TiB, so this only shows that the high word is not dropped."""
-    message, values = _blake3.Messages(await gpu.zeros(10, np.uint8), 1, 10), set()
+    message, values = _batch.Batch.of(await gpu.zeros(10, np.uint8)), set()
     for start in 0, 1 << 42, 1 << 43:
-        value, mode = await gpu.empty(32, np.uint8), _blake3_launches.Mode().subtree(start)
-        await _blake3_launches.queue_batch(gpu, message, value, mode)
+        value, mode = await gpu.empty(32, np.uint8), _blake3.Mode().subtree(start)
+        await _blake3.queue_batch(gpu, message, value, mode)
         values.add(await contents(gpu, value))
     assert len(values) == 3
 

@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from trio_gpu import crypto
-from trio_gpu.crypto import _blake3
+from trio_gpu.crypto import _batch
 from trio_gpu.testing import hold
 
 from .hashing import housed, noise
@@ -42,7 +42,7 @@ def refusals():
     yield ValueError, "read-only", many(out=bytes(64))
     yield ValueError, "rows of 64", many(out=np.zeros((2, 64), np.uint8))
     yield ValueError, "overlaps", many(out=ROWS.reshape(-1)[8:])
-    large = np.zeros(_blake3.ALONE_BYTES, np.uint8)
+    large = np.zeros(_batch.ALONE_BYTES, np.uint8)
     yield ValueError, "overlaps", many([large], out=large[-32:])
 
 

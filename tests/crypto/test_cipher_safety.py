@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 from trio_gpu import crypto, open_gpu_executor
-from trio_gpu.crypto import AESGCM, InvalidTag, _gcm_flow, _gcm_launches, _pipeline
+from trio_gpu.crypto import AESGCM, InvalidTag, _gcm_pieces, _pieces
 from trio_gpu.testing import hold
 
 from .ciphers import COUNTER, HOMES, KEY, NONCE, flip, seal
@@ -19,21 +19,6 @@ CIPHER = AESGCM(KEY)
 PLAIN = noise(1500)
 SEALED = seal(PLAIN, b"header")
 FORGED = flip(SEALED, 8 * 1500)  # Only the tag is wrong, so the true plaintext is at stake.
-
-
-@pytest.fixture
-def secrets(monkeypatch):
-    """The arrays of key material for which a call has got as far as describing `begin`."""
-    arrays, begin = [], _gcm_launches.Launches.begin
-
-    async def noting(self, *args):
-        # Pooled memory holds old data, which would look like a missing wipe.
-        await self._gpu.to_device(0, out=self._secrets)
-        arrays.append(self._secrets)
-        return await begin(self, *args)
-
-    monkeypatch.setattr(_gcm_launches.Launches, "begin", noting)
-    return arrays
 
 
 class CancelAtStep(trio.abc.Instrument):
@@ -109,15 +94,15 @@ async def test_key_material_is_wiped_however_encryption_ends(gpu, pieces, secret
 @pytest.fixture
 def between_passes(monkeypatch, own_launches):
     """A list of things to do once the tag of a message in pieces has been checked."""
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", 1024)
-    actions, each_piece = [], _gcm_flow.each_piece
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", 1024)
+    actions, each_span = [], _pieces.Plan.each_span
 
-    async def interrupted(gpu, pieces, work, *args):
+    async def interrupted(plan, gpu, nbytes, work):
         while actions and work.__name__ == "decrypt":
             actions.pop()()
-        await each_piece(gpu, pieces, work, *args)
+        await each_span(plan, gpu, nbytes, work)
 
-    monkeypatch.setattr(_gcm_flow, "each_piece", interrupted)
+    monkeypatch.setattr(_pieces.Plan, "each_span", interrupted)
     return actions
 
 
@@ -135,7 +120,7 @@ async def test_a_changed_piece_is_never_decrypted(gpu, between_passes, monkeypat
         scope.cancel()
         await trio.lowlevel.checkpoint()
 
-    monkeypatch.setattr(_gcm_flow, "clear", cancel_instead)
+    monkeypatch.setattr(_gcm_pieces, "clear", cancel_instead)
     data, out = bytearray(SEALED), await housed(gpu, home, b"\xff" * 1500)
     between_passes.append(partial(data.__setitem__, 1100, data[1100] ^ 1))
     with trio.CancelScope() as scope:

@@ -10,7 +10,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from trio_gpu import DeviceArray, open_gpu_executor
-from trio_gpu.crypto import Cobblestone, InvalidTag, _cobblestone_flow, _pipeline
+from trio_gpu.crypto import Cobblestone, InvalidTag, _cobblestone, _pieces
 from trio_gpu.crypto._kernels import cobblestone as kernels
 from trio_gpu.testing import hold
 
@@ -27,8 +27,8 @@ BASE_NONCE = tuple(np.array([0x01020304, 0x85868788, 0xF9FAFBFC], np.uint32))
 @pytest.fixture(params=["at once", "in pieces"])
 def pieces(request, monkeypatch):
     if request.param == "in pieces":
-        monkeypatch.setattr(_pipeline, "PIECE_BYTES", 2 * CHUNK)
-        monkeypatch.setattr(_cobblestone_flow, "_IN_PLACE_BYTES", 2 * CHUNK)
+        monkeypatch.setattr(_pieces, "PIECE_BYTES", 2 * CHUNK)
+        monkeypatch.setattr(_cobblestone, "_IN_PLACE_BYTES", 2 * CHUNK)
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ async def test_the_work_of_the_host_does_not_grow_with_device_data(gpu):
         return result, (after.launches - before.launches, after.checkpoints - before.checkpoints)
 
     costs = set()
-    for size in 10, _pipeline.PIECE_BYTES + CHUNK:
+    for size in 10, _pieces.PIECE_BYTES + CHUNK:
         sealed, sealing = await cost(CIPHER.encrypt, await gpu.zeros(size, np.uint8))
         costs.add((sealing, (await cost(CIPHER.decrypt, sealed))[1]))
     (((_, waits_to_seal), (_, waits_to_open)),) = costs

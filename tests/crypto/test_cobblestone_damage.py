@@ -9,7 +9,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from trio_gpu.crypto import Cobblestone, InvalidTag, _cobblestone_flow, _gcm_launches, _pipeline
+from trio_gpu.crypto import Cobblestone, InvalidTag, _cobblestone, _pieces
 from trio_gpu.testing import hold
 
 from .ciphers import HOMES, flip
@@ -122,22 +122,6 @@ async def test_a_failure_in_place_leaves_zeros(gpu, home):
     assert await contents(gpu, room) == bytes(len(PLAIN)) + FORGED[len(PLAIN) :]
 
 
-@pytest.fixture
-def secrets(monkeypatch):
-    """The arrays of key material and of nonces, for each piece that got as far as having them."""
-    arrays, begin = [], _gcm_launches.Launches.begin
-
-    async def noting(self, nonces, *args):
-        for array in self._secrets, nonces.data:
-            # Pooled memory holds old data, which would look like a missing wipe.
-            await self._gpu.to_device(0, out=array)
-            arrays.append(array)
-        return await begin(self, nonces, *args)
-
-    monkeypatch.setattr(_gcm_launches.Launches, "begin", noting)
-    return arrays
-
-
 async def warm_up(gpu):
     assert await CIPHER.decrypt(gpu, await CIPHER.encrypt(gpu, PLAIN)) == PLAIN
 
@@ -187,14 +171,14 @@ async def test_cancelling_does_not_wait_for_the_device(gpu):
 @pytest.fixture
 def changing(monkeypatch):
     """A message whose chunk 2 is changed after the first pass has found it authentic."""
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", 2 * CHUNK)
-    data, decrypt_piece = bytearray(SEALED), _cobblestone_flow._decrypt_piece
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", 2 * CHUNK)
+    data, decrypt_piece = bytearray(SEALED), _cobblestone._decrypt_piece
 
     async def after_a_change(*args):
         data[chunk_at(2)] = SEALED[chunk_at(2)] ^ 1
         return await decrypt_piece(*args)
 
-    monkeypatch.setattr(_cobblestone_flow, "_decrypt_piece", after_a_change)
+    monkeypatch.setattr(_cobblestone, "_decrypt_piece", after_a_change)
     return data
 
 
@@ -212,7 +196,7 @@ async def test_a_changed_piece_is_never_decrypted(gpu, changing, monkeypatch, ho
         scope.cancel()
         await trio.lowlevel.checkpoint()
 
-    monkeypatch.setattr(_cobblestone_flow, "clear", cancel_instead)
+    monkeypatch.setattr(_cobblestone, "clear", cancel_instead)
     out = await housed(gpu, home, b"\xff" * len(PLAIN))
     with trio.CancelScope() as scope:
         await CIPHER.decrypt(gpu, changing, out=out)

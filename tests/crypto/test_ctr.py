@@ -5,7 +5,7 @@ import pytest
 
 import trio_gpu
 from trio_gpu import crypto
-from trio_gpu.crypto import _pipeline
+from trio_gpu.crypto import _pieces
 
 from .ciphers import COUNTER, HOMES, KEY, LENGTHS, ctr
 from .hashing import contents, housed, misaligned, noise
@@ -35,7 +35,7 @@ async def test_lengths(gpu, either_launch, key_size):
 @pytest.mark.parametrize("bits", [8, 16, 32, 64, 96, 128])
 @pytest.mark.parametrize("piece", [1024, 1 << 20])
 async def test_the_counter_carries(gpu, either_launch, monkeypatch, bits, piece):
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", piece)
     data = noise(6000)
     for blocks_left in 1, 33, 64, 256, 300:
         counter = ((int.from_bytes(COUNTER) | 2**bits - 1) + 1 - blocks_left).to_bytes(16)
@@ -69,7 +69,7 @@ async def test_unaligned_output_ends_anywhere_in_a_row(gpu, either_launch, shift
 @pytest.mark.parametrize("home", HOMES)
 @pytest.mark.parametrize("piece", [1024, 1 << 20])
 async def test_homes(gpu, either_launch, monkeypatch, home, piece):
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", piece)
     data = noise(9001)
     source = await housed(gpu, home, data)
     for out_home in HOMES:

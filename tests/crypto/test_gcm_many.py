@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trio_gpu
-from trio_gpu.crypto import AESGCM, InvalidTag, _gcm_launches, _nonces, _pipeline
+from trio_gpu.crypto import AESGCM, InvalidTag, _gcm_pieces, _nonces, _pieces
 
 from .ciphers import HOMES, KEY, LENGTHS, flip, seal
 from .hashing import contents, housed, noise
@@ -31,10 +31,10 @@ def seal_each(nonces, messages, associated=None):
 @pytest.mark.parametrize("piece", [16 << 10, 16 << 20])
 @pytest.mark.parametrize("thread_each", [False, True])
 async def test_any_mix_of_sizes(gpu, monkeypatch, piece, thread_each):
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", piece)
     if thread_each:
-        monkeypatch.setattr(_gcm_launches, "MANY_STRINGS", 1)
-        monkeypatch.setattr(_gcm_launches, "SHORT_STRING", 1 << 20)
+        monkeypatch.setattr(_gcm_pieces, "MANY_STRINGS", 1)
+        monkeypatch.setattr(_gcm_pieces, "SHORT_STRING", 1 << 20)
     chance = random.Random(1)
     lengths = [*LENGTHS, 0, 0, *chance.choices(range(100), k=30)]
     chance.shuffle(lengths)
@@ -61,7 +61,7 @@ async def test_rows(gpu, width, on_device):
 
 
 async def test_more_short_rows_than_threads(gpu):
-    count = 80_000 if gpu.device.kind == "cuda" else _gcm_launches.MANY_STRINGS
+    count = 80_000 if gpu.device.kind == "cuda" else _gcm_pieces.MANY_STRINGS
     given = counting(count), rows(count, 99), rows(count, 5, 1)
     sealed = await CIPHER.encrypt_many(gpu, *given)
     assert sealed.tobytes() == b"".join(seal_each(*given))
@@ -72,7 +72,7 @@ async def test_more_short_rows_than_threads(gpu):
 
 
 async def test_more_rows_than_warps(gpu, monkeypatch):
-    monkeypatch.setattr(_gcm_launches, "SHORT_STRING", 0)
+    monkeypatch.setattr(_gcm_pieces, "SHORT_STRING", 0)
     count = 20_000 if gpu.device.kind == "cuda" else 300
     messages = rows(count, 200).view(np.float32)[:, ::2]
     sealed = await CIPHER.encrypt_many(gpu, counting(count), messages)
@@ -121,7 +121,7 @@ async def test_a_batch_larger_than_the_memory_limit(gpu_device):
 
 @pytest.mark.parametrize("piece", [1024, 1 << 20])
 async def test_all_that_fail_are_named(gpu, monkeypatch, piece):
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", piece)
     sealed = seal_each(counting(9), [noise(200 * n) for n in range(9)])
     sealed[1], sealed[3], sealed[4], sealed[8] = flip(sealed[1], 0), b"", b"short", sealed[7]
     with pytest.raises(InvalidTag) as caught:
@@ -213,7 +213,7 @@ FORMS = ["list", "device list", "column", "rows", "device rows"]
 async def test_out_gets_the_results_and_zeros_for_those_that_fail(
     gpu, monkeypatch, form, home, piece
 ):
-    monkeypatch.setattr(_pipeline, "PIECE_BYTES", piece)
+    monkeypatch.setattr(_pieces, "PIECE_BYTES", piece)
     plain = [noise(301, n) for n in range(6)]
     sealed, out = seal_each(counting(6), plain), await housed(gpu, home, b"\xff" * 2000)
     given = await as_batch(gpu, form, plain)

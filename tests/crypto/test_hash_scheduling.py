@@ -11,7 +11,7 @@ import trio.testing
 
 import trio_gpu
 from trio_gpu import crypto
-from trio_gpu.crypto import _digests, _pipeline
+from trio_gpu.crypto import _pieces, _sha256
 from trio_gpu.testing import hold
 
 from .hashing import contents, digests, housed, noise, ragged, split, tree_hash
@@ -30,8 +30,8 @@ SMALL_CALLS = [
 
 @pytest.fixture
 def small_pieces(monkeypatch, own_launches):
-    monkeypatch.setattr(_digests, "MAX_PIECE_BYTES", 1024)
-    monkeypatch.setattr(_digests, "SLICE_BYTES", 1024)
+    monkeypatch.setattr(_sha256, "MAX_PIECE_BYTES", 1024)
+    monkeypatch.setattr(_sha256, "SLICE_BYTES", 1024)
 
 
 async def test_small_calls_are_a_checkpoint_each_and_share_one_sync(gpu):
@@ -77,6 +77,11 @@ async def test_a_mapped_file_larger_than_the_memory_limit(gpu_device, tmp_path):
         assert gpu.statistics().device_bytes == 0
 
 
+async def test_a_tree_shrinks_under_the_smallest_limit(gpu_device):
+    async with trio_gpu.open_gpu_executor(gpu_device, memory_limit=1024) as gpu:
+        assert await crypto.merkle_root(gpu, noise(900), 100) == tree_hash(split(noise(900), 100))
+
+
 async def test_a_lack_of_memory_comes_out_bare(gpu_device):
     async with trio_gpu.open_gpu_executor(gpu_device, memory_limit=1 << 16) as gpu:
         everything = await gpu.empty(1 << 16, np.uint8)
@@ -93,15 +98,15 @@ async def test_lanes_work_at_the_same_time_on_their_own_forks(gpu):
 
     async def work(context, piece):
         contexts.add(context)
-        if len(contexts) == _pipeline.LANES:
+        if len(contexts) == _pieces.LANES:
             all_busy.set()
         await all_busy.wait()
         await context.synchronize()
-        done.append(piece)
+        done.append(piece.start)
 
-    await _pipeline.each_piece(gpu, range(20), work)
+    await _pieces.Plan(gpu, 20, most_messages=1).run(gpu, work)
     assert sorted(done) == list(range(20))
-    assert len(contexts - {gpu}) == _pipeline.LANES
+    assert len(contexts - {gpu}) == _pieces.LANES
 
 
 @pytest.mark.parametrize(
@@ -130,7 +135,7 @@ async def test_later_work_follows_what_a_cancelled_pipeline_left_queued(gpu):
     target = await gpu.zeros(100, np.uint8)
 
     async def work(fork, piece):
-        if piece == 0:
+        if piece.start == 0:
             holds.enter_context(hold(fork))
             await fork.to_device(source, out=target)
             scope.cancel()
@@ -139,7 +144,7 @@ async def test_later_work_follows_what_a_cancelled_pipeline_left_queued(gpu):
     async with gpu.fork() as bystander:
         with ExitStack() as holds:
             with trio.CancelScope() as scope:
-                await _pipeline.each_piece(gpu, range(2), work)
+                await _pieces.Plan(gpu, 2, most_messages=1).run(gpu, work)
             snapshot = await gpu.to_device(target)
             # Round trips, in which a copy that was not held back would run.
             for _ in range(5):

@@ -10,9 +10,9 @@ import trio.testing
 from support.common import ONE, bump, warm_counter
 
 from trio_gpu import GpuContext, crypto
-from trio_gpu._api.wiping import WipedOnError
+from trio_gpu._api.library import WipedOnError
 from trio_gpu._core import limits
-from trio_gpu.crypto import _digests
+from trio_gpu.crypto import _sha256
 from trio_gpu.testing import hold
 
 from .hashing import contents, noise
@@ -24,8 +24,8 @@ TAG = hmac.digest(b"key", MESSAGE, "sha256")
 
 @pytest.fixture
 def call(gpu, monkeypatch):
-    monkeypatch.setattr(_digests, "MAX_PIECE_BYTES", 1024)
-    monkeypatch.setattr(_digests, "SLICE_BYTES", 1024)
+    monkeypatch.setattr(_sha256, "MAX_PIECE_BYTES", 1024)
+    monkeypatch.setattr(_sha256, "SLICE_BYTES", 1024)
     return partial(crypto.hmac_sha256_many, gpu, b"key", [MESSAGE])
 
 

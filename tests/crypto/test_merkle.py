@@ -3,7 +3,7 @@
 import pytest
 
 from trio_gpu import crypto
-from trio_gpu.crypto import _digests
+from trio_gpu.crypto import _sha256
 
 from .hashing import contents, housed, misaligned, noise, split, tree_hash
 
@@ -33,8 +33,8 @@ async def test_the_default_chunk_size_and_that_the_data_is_left_alone(gpu, home)
 @pytest.mark.parametrize("home", ["ordinary", "pinned", "device"])
 @pytest.mark.parametrize("chunk_size", [7, 100, 400, 512, 513, 2000])
 async def test_pieces_build_the_same_tree(gpu, monkeypatch, home, chunk_size):
-    monkeypatch.setattr(_digests, "MAX_PIECE_BYTES", 512)
-    monkeypatch.setattr(_digests, "SLICE_BYTES", 512)
+    monkeypatch.setattr(_sha256, "MAX_PIECE_BYTES", 512)
+    monkeypatch.setattr(_sha256, "SLICE_BYTES", 512)
     data = await housed(gpu, home, noise(5001))
     expected = tree_hash(split(noise(5001), chunk_size))
     assert await crypto.merkle_root(gpu, data, chunk_size) == expected

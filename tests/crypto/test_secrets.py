@@ -10,7 +10,7 @@ from support.kernels import add
 
 from trio_gpu import crypto
 from trio_gpu._api import library
-from trio_gpu.crypto import _blake3_flow, _digests
+from trio_gpu.crypto import _blake3, _sha256
 
 from .blocks import note_blocks
 from .calls import CALLS, ROW, check
@@ -50,9 +50,9 @@ def watch(gpu, monkeypatch):
 @pytest.fixture
 def every_way(pieces, monkeypatch):
     if pieces == "in pieces":
-        monkeypatch.setattr(_digests, "MAX_PIECE_BYTES", 1024)
-        monkeypatch.setattr(_digests, "SLICE_BYTES", 1024)
-        monkeypatch.setattr(_blake3_flow, "HOST_PIECE_BYTES", 1024)
+        monkeypatch.setattr(_sha256, "MAX_PIECE_BYTES", 1024)
+        monkeypatch.setattr(_sha256, "SLICE_BYTES", 1024)
+        monkeypatch.setattr(_blake3, "HOST_PIECE_BYTES", 1024)
 
 
 async def test_plaintext_that_did_not_go_through_crypto_is_found(gpu, watch):

@@ -1,4 +1,4 @@
-"""Sequences of device arrays, which kernels find through a table of addresses."""
+"""Sequences, which are read piece by piece. Kernels find device items through a table."""
 
 import gc
 import random
@@ -9,15 +9,17 @@ import pytest
 import trio
 import trio.testing
 
-from trio_gpu import crypto
-from trio_gpu._api import by_address
+from trio_gpu import crypto, open_gpu_executor
+from trio_gpu._api import library
 from trio_gpu._arrays import imports
 from trio_gpu._arrays.layout import Foreign
-from trio_gpu.crypto import _blake3_flow, _sequences
+from trio_gpu.crypto import _batch, _blake3
 from trio_gpu.crypto._messages import read_messages
 from trio_gpu.testing import hold
 
 from . import hashing, test_blake3
+from .blocks import note_blocks
+from .ciphers import KEY, seal
 from .hashing import contents, housed, misaligned, noise, ragged
 
 either_hash = pytest.mark.parametrize(
@@ -37,7 +39,7 @@ async def test_one_launch_joins_arrays_at_all_alignments(gpu, first):
     messages, flat, offsets = ragged(sizes, first)
     arrays = [await misaligned(gpu, m, (first + 5 * n) % 16) for n, m in enumerate(messages)]
     before = gpu.statistics().launches
-    batch = await read_messages(gpu, arrays)
+    batch = await _batch.joined(gpu, await read_messages(gpu, arrays))
     assert gpu.statistics().launches - before == 1
     assert await contents(gpu, batch.data) == flat
     assert (batch.offsets == offsets).all() and batch.longest == max(sizes)
@@ -46,14 +48,62 @@ async def test_one_launch_joins_arrays_at_all_alignments(gpu, first):
 @either_hash
 @pytest.mark.parametrize("seed", range(4))
 async def test_mixed_items_in_several_tables(gpu, monkeypatch, many, digests, seed):
-    monkeypatch.setattr(by_address, "_AT_ONCE", 7)
-    monkeypatch.setattr(_sequences, "ARRAYS_AT_ONCE", 20)
-    monkeypatch.setattr(_blake3_flow, "ARRAYS_AT_ONCE", 20)
+    monkeypatch.setattr(library, "_AT_ONCE", 7)
+    monkeypatch.setattr(_batch, "ARRAYS_AT_ONCE", 20)
+    monkeypatch.setattr(_blake3, "ARRAYS_AT_ONCE", 20)
     rng = random.Random(seed)
     messages, _, _ = ragged([*rng.choices([0, 1, 17, 5000], k=60), *[0] * 20, 3], seed)
     homes = ["device" if seed % 2 else "ordinary", *rng.choices(["device", "ordinary"], k=80)]
     items = [await housed(gpu, *pair) for pair in zip(homes, messages, strict=True)]
     assert (await many(gpu, items)).tobytes() == digests(messages)
+
+
+@pytest.mark.parametrize("homes", [["ordinary", "pinned"], ["device"], ["ordinary", "device"]])
+async def test_a_sequence_need_not_fit_at_once(gpu, monkeypatch, homes):
+    """Some items go up alone, some with their neighbours, and some are longer than a piece."""
+    monkeypatch.setattr(_batch, "ALONE_BYTES", 1000)
+    rng, cipher = random.Random(0), crypto.AESGCM(KEY)
+    messages, flat, _ = ragged([*rng.choices([0, 1, 17, 999, 1000, 3000], k=150), 20_000, 5])
+    nonces, extras = [n.to_bytes(12) for n in range(len(messages))], messages[::-1]
+    sealed = list(map(seal, messages, extras, nonces))
+
+    async def scattered(items):
+        return [await housed(gpu, rng.choice(homes), item) for item in items]
+
+    items, associated, to_open = [await scattered(each) for each in (messages, extras, sealed)]
+    out, peaks = bytearray(sum(map(len, sealed))), []
+    await gpu.synchronize()
+    before, reserved = gpu.statistics().device_bytes, len(flat) // 2
+    note_blocks(monkeypatch, lambda span: peaks.append(gpu.statistics().device_bytes))
+    async with gpu.fork(reserve=reserved) as fork:
+        assert (await crypto.sha256_many(fork, items)).tobytes() == hashing.digests(messages)
+        assert (await crypto.blake3_many(fork, items)).tobytes() == test_blake3.digests(messages)
+        await cipher.encrypt_many(fork, nonces, items, associated, out=out)
+        assert out == b"".join(sealed)
+        assert bytes(await cipher.decrypt_many(fork, nonces, to_open, associated, out=out)) == flat
+    assert 0 < max(peaks) - before <= reserved
+
+
+@either_hash
+async def test_an_out_that_overlaps_a_host_item_is_refused(gpu, many, digests):
+    table = np.frombuffer(bytearray(noise(400)), np.uint8).reshape(4, 100)
+    for item in table[0, 90:], table[:, 40]:
+        with pytest.raises(ValueError, match="overlaps"):
+            await many(gpu, [b"first", item], out=table[0, 30:94])
+    beside = table[:, :30]
+    await many(gpu, [b"first", beside], out=table[0, 30:94])
+    assert table[0, 30:94].tobytes() == digests([b"first", beside.tobytes()])
+
+
+@either_hash
+async def test_a_strided_tensor_is_read_before_any_digest_lands_on_it(
+    gpu_device, torch, many, digests
+):
+    async with open_gpu_executor(gpu_device, memory_limit=1 << 16) as gpu:
+        messages = [noise(3000, seed) for seed in range(9)]
+        out = tensor_on(gpu, torch, noise(320))
+        await many(gpu, [*messages, out[::2]], out=out)
+        assert out.cpu().numpy().tobytes() == digests([*messages, noise(320)[::2]])
 
 
 @either_hash

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from trio_gpu import crypto
-from trio_gpu.crypto import _digests, _sha256
+from trio_gpu.crypto import _sha256
 from trio_gpu.crypto._kernels.sha256_rounds import state_after
 
 from .hashing import contents, digests, housed, misaligned, noise, ragged, split
@@ -72,7 +72,7 @@ async def test_chunks(gpu, size, chunk_size):
 
 
 async def test_threads_take_more_messages_while_one_has_a_long_one(gpu, monkeypatch):
-    monkeypatch.setattr(_digests.library, "multiprocessors", lambda gpu: 1)
+    monkeypatch.setattr(_sha256.library, "multiprocessors", lambda gpu: 1)
     lengths = random.Random(1).choices(range(300), k=5000)
     lengths[7] = lengths[-1] = 50_000
     messages, flat, offsets = ragged(lengths)
@@ -130,7 +130,7 @@ async def test_out_gets_the_digests_and_nothing_around_them(gpu, home, shift):
 @pytest.mark.parametrize("home", HOMES)
 @pytest.mark.parametrize("size", [1023, 1024, 1025, 2048, 3000])
 async def test_a_long_message_goes_in_slices(gpu, own_launches, monkeypatch, home, size):
-    monkeypatch.setattr(_digests, "SLICE_BYTES", 1024)
+    monkeypatch.setattr(_sha256, "SLICE_BYTES", 1024)
     data = await housed(gpu, home, noise(size))
     before = gpu.statistics().checkpoints
     assert await crypto.sha256(gpu, data) == digests([noise(size)])
@@ -140,8 +140,8 @@ async def test_a_long_message_goes_in_slices(gpu, own_launches, monkeypatch, hom
 async def test_the_length_field_has_64_bits(gpu):
     absorbed = 5 << 40
     block = b"abc\x80".ljust(56, b"\0") + ((absorbed + 3) * 8).to_bytes(8, "big")
-    scheme = _digests.Scheme(absorbed=absorbed)
-    digest = await _digests.hash_one(gpu, np.frombuffer(b"abc", np.uint8), scheme)
+    scheme = _sha256.Scheme(absorbed=absorbed)
+    digest = await _sha256.hash_one(gpu, np.frombuffer(b"abc", np.uint8), scheme)
     assert digest.view(">u4").tolist() == state_after(block)
 
 

@@ -7,7 +7,7 @@ from trio_gpu import crypto
 from trio_gpu._api import context, library
 from trio_gpu._ops import launch, sharing
 from trio_gpu._ops.binding import bind
-from trio_gpu.crypto import _gcm_launches
+from trio_gpu.crypto import _gcm_pieces
 
 from .calls import CALLS, ROW, check
 from .ciphers import COUNTER, ctr, flip, seal
@@ -50,7 +50,7 @@ async def test_compact_tables_with_any_key_and_alignment(gpu, launched, either_l
 
 
 async def test_compact_tables_with_a_thread_for_each_message(gpu, launched, monkeypatch):
-    monkeypatch.setattr(_gcm_launches, "MANY_STRINGS", 2)
+    monkeypatch.setattr(_gcm_pieces, "MANY_STRINGS", 2)
     call, plain = CALLS["encrypt_many"], noise(40 * ROW)
     await check(gpu, call, await call.run(gpu, plain), plain)
 

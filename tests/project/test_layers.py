@@ -99,6 +99,17 @@ def low_users_of_trio(package):
     }
 
 
+def private_imports(package, folder):
+    """The private modules of the package that a folder imports from outside itself."""
+    found, inside = imports(package), f"{package.name}.{folder}"
+    return {
+        name
+        for module, names in found.items()
+        for name in names & found.keys()
+        if module.startswith(inside) and not name.startswith(inside) and "._" in name
+    }
+
+
 def words(path):
     """Every name in a file, with those in strings that are passed to calls such as `getattr`."""
     for node in ast.walk(ast.parse(path.read_text())):
@@ -142,6 +153,26 @@ def test_no_layer_imports_a_higher_one():
 
 def test_the_lower_layers_do_not_import_trio():
     assert not low_users_of_trio(PACKAGE)
+
+
+def test_crypto_has_one_private_module_and_is_unknown_to_the_runtime():
+    # The kernels' package also refuses numba's simulator, before it imports numba.
+    simulator_check = "trio_gpu._backends.discovery"
+    assert private_imports(PACKAGE, "crypto") - {simulator_check} == {"trio_gpu._api.library"}
+    found = imports(PACKAGE)
+    ours = {module for module in found if layer(module) == "crypto"}
+    assert {module for module in ours if simulator_check in found[module]} == {
+        "trio_gpu.crypto._kernels"
+    }
+    assert {layer(module) for module in found if found[module] & ours} <= {"crypto", "_cli", ""}
+
+
+def test_crypto_reads_no_private_attribute_of_the_runtime():
+    for path in (PACKAGE / "crypto").glob("*.py"):
+        for node in nodes(path):
+            if isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z_]*[a-z]", node.attr):
+                is_own = ast.unparse(node.value) == "self" or node.attr == "_replace"
+                assert is_own, f"{path.name}:{node.lineno}"
 
 
 def test_the_tests_of_the_api_use_only_public_names():
@@ -221,6 +252,12 @@ def test_an_upward_import_is_found(toy, file, text, expected):
 def test_an_upward_import_is_found_in_cython(toy, suffix, text):
     found = upward_imports(toy({f"toy/_core/fast.{suffix}": text}))
     assert found == {("toy._core.fast", "toy._api.context")}
+
+
+def test_a_private_import_is_found(toy):
+    text = "from .. import Context\nfrom .._core import pool\nfrom . import _own"
+    package = toy({"toy/crypto/__init__.py": text, "toy/crypto/_own.py": ""})
+    assert private_imports(package, "crypto") == {"toy._core.pool"}
 
 
 def test_a_new_folder_needs_a_place_among_the_layers(toy):

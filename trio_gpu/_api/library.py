@@ -1,21 +1,21 @@
-"""What `crypto` needs from a context, beyond its public calls.
+"""All that `crypto` needs from the runtime beyond the public API.
 
 All device memory that `crypto` touches is marked as secret, so that `gpu.empty` never shows what it
 held. That happens here, as soon as `crypto` gets hold of it and so before any cancellation: the
-caller's arrays come through `device_bytes`, and its own from `empty` and `upload`.
+caller's arrays come through `device_bytes` or `borrow_each`, and its own from `empty` and `upload`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
-from trio import WouldBlock
+from trio import CancelScope, ClosedResourceError, WouldBlock
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection, in_trio_task
 
 from .._arrays import exports, host, imports
@@ -23,18 +23,20 @@ from .._arrays.device_array import DeviceArray
 from .._arrays.host import is_bytes_like, needs_converting
 from .._arrays.layout import layout_of
 from .._arrays.mistakes import check_awaited, whole_number
+from .._backends import records
 from .._backends.cpu import native
 from .._compilers import cache
 from .._core.blocks import Account
 from .._core.stream_state import Status
 from .._errors import GpuMemoryError
 from .._ops import copy, events, launch, sharing
+from .._ops.arguments import wrong_device
 from .._ops.call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
 from .._ops.errors import leaving
 from .._ops.launch import Call
 from .._ops.sharing import Answer, SharedKernel
 from .._runtime.errors import BrokenGpuError
-from .._runtime.queueing import OpQueue
+from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
 from .context import GpuContext
 
@@ -46,7 +48,9 @@ __all__ = [
     "Call",
     "Reserving",
     "SharedKernel",
+    "WipedOnError",
     "address",
+    "borrow_each",
     "cached",
     "check_awaited",
     "describe",
@@ -78,6 +82,9 @@ AsyncFn = TypeVar("AsyncFn", bound=Callable[..., Awaitable[Any]])
 _LEAST_RESERVATION = 4096
 #: The accounts that `Reserving` has open.
 _turns: set[Account] = set()
+#: Items looked at between two checkpoints. Another library's array takes some microseconds.
+_AT_ONCE = 512
+_BYTE = np.dtype(np.uint8)
 
 
 def from_either_library(async_fn: AsyncFn) -> AsyncFn:
@@ -109,7 +116,10 @@ def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
 async def device_bytes(gpu: GpuContext, value: object, *, writable: bool = False) -> DeviceArray:
     """The bytes of an array on the device, in C order. A strided one is copied, or refused."""
     if type(value) is DeviceArray:  # nothing is queued for it, so it needs no checkpoint
-        array = await copy.borrow(gpu._queue, gpu._account, value, True, writable)
+        array, layout = value, value._layout
+        is_flat = layout.dtype is _BYTE and len(layout.shape) == 1
+        if not (is_flat and value._device is gpu._queue.device):
+            array = await copy.borrow(gpu._queue, gpu._account, value, True, writable)
         copy.mark_secret(array._device, array)
         return array
     gpu._queue.device.mark_secret(value)  # what comes back may be only a copy of it
@@ -118,10 +128,58 @@ async def device_bytes(gpu: GpuContext, value: object, *, writable: bool = False
     return array
 
 
-async def empty(gpu: GpuContext, count: int, dtype: DTypeLike = np.uint8) -> DeviceArray:
-    """A flat array. It may still hold another call's secret, so write all that a caller gets."""
-    layout = layout_of((int(count),), np.dtype(dtype))
-    array = await gpu._call(copy.uninitialized, gpu._account, layout)
+async def borrow_each(gpu: GpuContext, items: Sequence[Any]) -> list[Any]:
+    """The items, with a `DeviceArray` of its bytes for each contiguous array of another library.
+
+    The context's later work follows their producers. Nothing is copied.
+    """
+    borrowed: list[Any] = []
+    for first in range(0, len(items), _AT_ONCE):
+        group, device = items[first : first + _AT_ONCE], gpu._queue.device
+        if first or not all(type(a) is DeviceArray and a._device is device for a in group):
+            group = await gpu._call(_borrow, group)
+        for item in group:
+            if type(item) is DeviceArray:
+                device.mark_secret(item._block)
+        borrowed += group
+    return borrowed
+
+
+async def _borrow(queue: OpQueue, items: Sequence[Any]) -> list[Any]:
+    device, borrowed = queue.device, list(items)
+    producers: dict[int | None, imports.Foreign] = {}
+    for index, item in enumerate(items):
+        if type(item) is DeviceArray:
+            if item._device is not device:
+                raise wrong_device(device, item)
+            continue
+        foreign = imports.borrow_from_library(device.gpu, item)
+        if foreign is None and copy.is_on_device(queue, item):
+            await queue.wait_until_unlocked()
+            foreign = imports.borrow(device, item, queue.handle)
+        if foreign is not None and foreign.layout.contiguous:
+            layout = layout_of((foreign.layout.nbytes,), _BYTE)
+            borrowed[index] = DeviceArray(device, foreign, foreign.address, layout)
+            producers[foreign.stream] = foreign
+    for stream, foreign in producers.items():
+        if stream is not None:
+            await queue.enqueue(copy.follow_producer, (stream, foreign))
+    return borrowed
+
+
+@enable_ki_protection
+async def empty(gpu: GpuContext, count: int, dtype: DTypeLike = _BYTE) -> DeviceArray:
+    """A flat array. It may still hold another call's secret, so write all that a caller gets.
+
+    It is a checkpoint only if it has to wait for memory.
+    """
+    queue, layout = gpu._queue, layout_of((int(count),), np.dtype(dtype))
+    queue.check()
+    memory = queue.resources.memory
+    if isinstance(queue, Stream) and (block := memory.take_nowait(layout.nbytes, gpu._account)):
+        array = DeviceArray(queue.device, block, block.address, layout)
+    else:
+        array = await gpu._call(copy.uninitialized, gpu._account, layout)
     copy.mark_secret(array._device, array)
     return array
 
@@ -224,9 +282,51 @@ class Reserving:
             self._gpu._queue.resources.memory.release(self._reserved._account)
 
 
-async def launch_together(gpu: GpuContext, *calls: Call) -> None:
-    """Queue launches with no cancellation point between them."""
-    await gpu._call(launch.launch_together, calls)
+@enable_ki_protection
+async def launch_together(
+    gpu: GpuContext, *calls: Call, reading: Sequence[DeviceArray] = ()
+) -> None:
+    """Queue launches with no cancellation point between them. The caller goes on to a wait.
+
+    A launch keeps its arguments in use until it has ended. Arrays that it finds only through a
+    table of addresses must be named in `reading`.
+    """
+    queue = gpu._queue
+    try:
+        await checkpoint_if_cancelled()
+        queue.check()
+        await launch.launch_together(queue, calls)
+        if reading:
+            queue.enqueue_now(add_records, ((), [array._block for array in reading]))
+    except BaseException as error:
+        await leaving(error, queue.bridge)
+        raise
+
+
+class WipedOnError:
+    """If its block is cancelled or raises, zeros follow the work that the context has queued.
+
+    The exit does not wait for the device. A context that has been closed takes no more work.
+    """
+
+    def __init__(self, gpu: GpuContext, secret: DeviceArray) -> None:
+        self._queue, self._secret = gpu._queue, secret
+
+    async def __aenter__(self) -> None:
+        pass
+
+    @enable_ki_protection
+    async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        stream, secret = self._queue, self._secret
+        if kind is None or not isinstance(stream, Stream) or stream.state.status is not Status.OPEN:
+            return
+        zeros = [records.fill(secret._address, b"\0", secret.nbytes)], (secret._block,)
+        with contextlib.suppress(BrokenGpuError, ClosedResourceError):
+            try:
+                stream.enqueue_now(add_records, zeros)
+            except WouldBlock:  # even the backlog of `launch_nowait` is full
+                with CancelScope(shield=True):
+                    await stream.enqueue(add_records, zeros)
 
 
 @enable_ki_protection

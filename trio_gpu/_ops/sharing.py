@@ -136,6 +136,8 @@ def describe(
     extra: bytes,
 ) -> Call | None:
     """None means that it is not of a kind that can share a launch."""
+    if size > MOST_BYTES:
+        return None
     located, staged = None, len(source)
     output = returned = target if type(target) is int else len(target)
     if type(source) is not bytes or type(target) is not int:
@@ -145,7 +147,7 @@ def describe(
             staged, output = 0 if reads.on_device else staged, 0 if writes.on_device else output
             returned = output if writes is _NOWHERE else 0
     room = (len(extra) + (staged if staged > output else output) + ALIGNMENT - 1) & -ALIGNMENT
-    if size > MOST_BYTES or room > stream.staging.most_mirrored:
+    if room > stream.staging.most_mirrored:
         return None
     return kernel, located, room, None, returned, parameters, extra, source, size
 

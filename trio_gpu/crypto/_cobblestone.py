@@ -1,29 +1,71 @@
-"""Cobblestone's public face: checks the arguments and the header, and says what was damaged."""
+"""Cobblestone. A piece of a message is a run of chunks, and one GCM batch.
+
+No plaintext may appear until every chunk of the call is known to be authentic. Within a piece the
+device sees to that: if one tag is wrong, it writes zeros for all. Several pieces take two passes,
+of which the first only checks. The second checks again what it decrypts, since a mapped file, say,
+may have changed in between.
+
+In place, the header and the tags shift every chunk. So each piece is first copied aside, and the
+pieces go one at a time, in the order in which none overwrites the input of a later one.
+"""
 
 from __future__ import annotations
 
 import hmac
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from .. import DeviceArray, GpuContext
 from .._api import library
-from ._aes import read_data_and_out
-from ._cobblestone_flow import Job, decrypt, encrypt
+from .._api.library import Call, launch_together
+from . import _pieces
+from ._batch import Batch
 from ._cobblestone_format import (
     HEADER_BYTES,
     LONGEST_PLAINTEXT,
     SALT_BYTES,
+    SEALED_CHUNK_BYTES,
     MessageKeys,
+    chunks_touched,
     plain_size,
+    plain_span,
     sealed_size,
     sealed_span,
 )
 from ._gcm import InvalidTag
-from ._inputs import converted, flatten, host_view, overlap, short_bytes, size_of
-from ._pipeline import clear, fetch
+from ._gcm_pieces import BYTES_PER_PIECE, NOTHING, Launches, decrypt_into
+from ._inputs import (
+    Buffer,
+    clear,
+    converted,
+    deliver,
+    fetch,
+    flatten,
+    host_view,
+    on_device,
+    output_for,
+    overlap,
+    read_data_and_out,
+    read_key,
+    size_of,
+)
+from ._kernels import cobblestone
+from ._kernels.cobblestone import CHUNK_BYTES, NONCE_BYTES
+from ._kernels.gcm import TAG_BYTES
+from ._launches import launch_over
+from ._pieces import UNLIMITED, Plan, spans
 
-if TYPE_CHECKING:
-    from .. import GpuContext
+#: The most bookkeeping for a chunk: its nonce, offset, secrets and verdict.
+_BYTES_PER_CHUNK = 64
+#: A piece in place on the device is this long, so that its kernels outlast its Python.
+_IN_PLACE_BYTES = 256 << 20
+#: The size of what `fail_together` reports.
+_VERDICT_BYTES = 8
 
 
 class Cobblestone:
@@ -38,13 +80,7 @@ class Cobblestone:
     __slots__ = ("__weakref__", "_context", "_key")
 
     def __init__(self, key: object, context: object = b"") -> None:
-        advice = ". A password is no key: derive one from it with `hashlib.scrypt`"
-        self._key, size = short_bytes(key, "key", 32, advice)
-        if size not in (16, 32):
-            raise ValueError(
-                f"key is {size} bytes long, but Cobblestone takes 16 or 32. Do not cut or pad it: "
-                "if it is hex or base64, decode it"
-            )
+        self._key = read_key(key, "Cobblestone", 16, 32)
         self._context = flatten(host_view(context, "context")).tobytes()
 
     @library.from_either_library
@@ -61,7 +97,10 @@ class Cobblestone:
             raise ValueError("a Cobblestone message holds less than 4 PiB: cut the data up")
         source, target, result = await read_data_and_out(gpu, data, out, sealed_size(size))
         keys = MessageKeys(self._key, os.urandom(SALT_BYTES), self._context)
-        await encrypt(gpu, Job(keys, source, target, size, range(size)))
+        job = _Job(keys, source, target, size, range(size))
+        [(chunks, plan)], in_place = _runs(gpu, job), job.in_place
+        pieces = spans(len(chunks), plan.most_messages, backwards=in_place)
+        await plan.each(gpu, pieces, partial(_encrypt_piece, job, chunks), in_order=in_place)
         return result
 
     @library.from_either_library
@@ -95,7 +134,7 @@ class Cobblestone:
             if out is not None and not overlap(source, target):
                 await clear(gpu, target)
             raise _invalid("the key or the context is wrong, or the header was altered")
-        if (chunk := await decrypt(gpu, Job(keys, source, target, size, wanted))) is not None:
+        if (chunk := await _decrypt(gpu, _Job(keys, source, target, size, wanted))) is not None:
             span = sealed_span(range(chunk, chunk + 1), size)
             raise _invalid(
                 f"the key and the context are right, but chunk {chunk:,} is damaged: bytes "
@@ -125,3 +164,155 @@ def _invalid(cause: str) -> InvalidTag:
     error = InvalidTag()
     error.add_note(cause)
     return error
+
+
+class _Job(NamedTuple):
+    """A whole plaintext or message, and where its result goes."""
+
+    keys: MessageKeys
+    source: Buffer
+    target: Buffer
+    #: The size of the whole plaintext, and the part of it that the call is about.
+    size: int
+    wanted: range
+
+    @property
+    def chunks(self) -> range:
+        return chunks_touched(self.wanted, self.size)
+
+    @property
+    def in_place(self) -> bool:
+        return overlap(self.source, self.target)
+
+    def wants_all_of(self, piece: range) -> bool:
+        span = plain_span(piece, self.size)
+        return bool(self.wanted.start <= span.start and span.stop <= self.wanted.stop)
+
+
+class _Run(NamedTuple):
+    """Some neighbouring chunks, which are the messages of a plan."""
+
+    chunks: range
+    plan: Plan
+
+
+def _run(gpu: GpuContext, chunks: range, piece_bytes: int | None) -> _Run:
+    """With `piece_bytes`, a piece needs room for a copy of its input, and for its output."""
+    memory, most = _BYTES_PER_CHUNK, UNLIMITED
+    if piece_bytes is not None:
+        memory, most = memory + 2 * SEALED_CHUNK_BYTES, piece_bytes // CHUNK_BYTES
+    plan = Plan(gpu, len(chunks), per_message=memory, per_piece=BYTES_PER_PIECE, most_messages=most)
+    return _Run(chunks, plan)
+
+
+def _runs(gpu: GpuContext, job: _Job) -> list[_Run]:
+    chunks, copied = job.chunks, _pieces.PIECE_BYTES
+    if isinstance(job.source, np.ndarray) or isinstance(job.target, np.ndarray):
+        return [_run(gpu, chunks, copied)]
+    if job.in_place:
+        return [_run(gpu, chunks, _IN_PLACE_BYTES)]
+    if job.wants_all_of(chunks):
+        return [_run(gpu, chunks, None)]
+    if len(chunks) <= (whole := _run(gpu, chunks, copied)).plan.most_messages:
+        return [whole]
+    # A chunk that is wanted only in part goes by itself, so that the rest need no room.
+    first = chunks.start + (not job.wants_all_of(chunks[:1]))
+    last = chunks.stop - (not job.wants_all_of(chunks[-1:]))
+    parts = [range(*pair) for pair in pairwise((chunks.start, first, last, chunks.stop))]
+    return [_run(gpu, part, None if job.wants_all_of(part) else copied) for part in parts if part]
+
+
+async def _decrypt(gpu: GpuContext, job: _Job) -> int | None:
+    """Returns None, or a chunk that is not authentic. The target then holds zeros."""
+    forged: list[int] = []
+
+    async def until_forged(
+        run: _Run, step: Callable[[_Job, GpuContext, range], Awaitable[int]], in_order: bool
+    ) -> None:
+        async def work(gpu: GpuContext, span: slice) -> None:
+            piece = run.chunks[span]
+            if (place := await step(job, gpu, piece)) < len(piece):
+                forged.append(piece[place])
+
+        pieces = takewhile(lambda span: not forged, run.plan.pieces())
+        await run.plan.each(gpu, pieces, work, in_order=in_order)
+
+    if not job.chunks:
+        await gpu.synchronize()
+        return None
+    runs = _runs(gpu, job)
+    if several := len(runs) > 1 or len(job.chunks) > runs[0].plan.most_messages:
+        # Checking writes nothing, so only the source's home limits these pieces.
+        copied = _pieces.PIECE_BYTES if isinstance(job.source, np.ndarray) else None
+        await until_forged(_run(gpu, job.chunks, copied), _check_piece, False)
+    for run in runs:
+        if not forged:
+            await until_forged(run, _decrypt_piece, job.in_place)
+    if forged and several:
+        await clear(gpu, job.target)
+    return min(forged, default=None)
+
+
+async def _begin(gpu: GpuContext, job: _Job, piece: range) -> tuple[Launches, Batch, list[Call]]:
+    """A piece as GCM sees it: its launches, its plaintexts' sizes, and what to queue first."""
+    count, span = len(piece), plain_span(piece, job.size)
+    # The nonces are derived from the key, so they lie with the secrets and are wiped with them.
+    nbytes = count * NONCE_BYTES
+    spare = nbytes + -nbytes % 16
+    launches = await Launches.allocate(gpu, job.keys.key, count, spare)
+    room, offsets = launches.memory[-spare:], await library.empty(gpu, count + 1, np.int64)
+    plain = Batch(None, count, span.stop - span.start, CHUNK_BYTES, offsets)
+    args = job.keys.base_nonce, piece.start, plain.nbytes, room, offsets
+    begin = launches.begin(Batch.of(room[:nbytes], count), NOTHING, plain)
+    return launches, plain, [launch_over(count + 1, cobblestone.lay_out, *args), begin]
+
+
+async def _input(gpu: GpuContext, job: _Job, span: slice) -> DeviceArray:
+    source = job.source[span]
+    return await (library.upload(gpu, source) if job.in_place else on_device(gpu, source))
+
+
+def _fail_together(forged: DeviceArray, verdict: DeviceArray) -> Call:
+    return Call(cobblestone.fail_together, (forged, verdict.view(np.int64)), 1, 1024)
+
+
+async def _encrypt_piece(job: _Job, chunks: range, gpu: GpuContext, within: slice) -> None:
+    piece = chunks[within]
+    source = await _input(gpu, job, plain_span(piece, job.size))
+    span, header = sealed_span(piece, job.size), b"" if piece.start else job.keys.header
+    target = job.target[span.start - len(header) : span.stop]
+    output = await output_for(gpu, target)
+    launches, plain, opening = await _begin(gpu, job, piece)
+    if header:
+        await gpu.to_device(header, out=output[: len(header)])
+    calls = launches.seal(plain, source, output[len(header) :])
+    await launch_together(gpu, *opening, *calls, launches.wipe())
+    await deliver(gpu, output, target)
+
+
+async def _check_piece(job: _Job, gpu: GpuContext, piece: range) -> int:
+    """Returns how many of its chunks come before the first that is forged."""
+    sealed = await on_device(gpu, job.source[sealed_span(piece, job.size)])
+    launches, plain, opening = await _begin(gpu, job, piece)
+    forged, verdict = await library.empty(gpu, len(piece)), await library.empty(gpu, _VERDICT_BYTES)
+    calls = *launches.check(plain, sealed, forged), _fail_together(forged, verdict)
+    await launch_together(gpu, *opening, *calls, launches.wipe())
+    return int((await gpu.to_host(verdict)).view(np.int64)[0])
+
+
+async def _decrypt_piece(job: _Job, gpu: GpuContext, piece: range) -> int:
+    """As `_check_piece`, and writes the plaintext, or zeros if any chunk is forged."""
+    span, wanted = plain_span(piece, job.size), job.wanted
+    start, stop = max(span.start, wanted.start), min(span.stop, wanted.stop)
+    target = job.target[start - wanted.start : stop - wanted.start]
+    sealed = await _input(gpu, job, sealed_span(piece, job.size))
+    launches, plain, opening = await _begin(gpu, job, piece)
+    forged = await library.empty(gpu, len(piece))
+
+    def calls(output: DeviceArray, verdict: DeviceArray) -> list[Call]:
+        checks = *launches.check(plain, sealed, forged), _fail_together(forged, verdict)
+        gctr = launches.gctr(plain, sealed, output, (TAG_BYTES, 0), forged)
+        return [*opening, *checks, gctr, launches.wipe()]
+
+    found = await decrypt_into(gpu, target, _VERDICT_BYTES, calls, start - span.start, plain.nbytes)
+    return int(found.view(np.int64)[0])

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from .. import GpuContext
 from .._api import library
-from . import _shared
-from ._aes import Key, read_data_and_out, table_call
-from ._inputs import Buffer, check_context, converted, short_bytes, size_of
+from . import _small
+from ._batch import Batch
+from ._inputs import (
+    Buffer,
+    check_context,
+    converted,
+    deliver,
+    on_device,
+    output_for,
+    read_data_and_out,
+    read_key,
+    short_bytes,
+    size_of,
+)
 from ._kernels import ctr
-from ._pipeline import deliver, each_piece, on_device, output_for, piece_size, spans
-
-if TYPE_CHECKING:
-    from .. import GpuContext
+from ._keys import round_keys
+from ._launches import table_call
+from ._pieces import Cost, Plan
 
 
 @library.from_either_library
@@ -30,7 +41,7 @@ async def aes_ctr(
     start where `data` starts. If `out` is longer than the result, the call returns a flat `uint8`
     view of just the result.
     """
-    checked = Key(key)
+    secret = read_key(key, "AES", 16, 24, 32)
     block, counter_size = short_bytes(counter, "counter", 16)
     if counter_size != 16:
         raise ValueError(
@@ -39,32 +50,32 @@ async def aes_ctr(
         )
     check_context(gpu)
     if type(data) is bytes and out is None:
-        answer = await _shared.aes_ctr(gpu, checked, block, data, len(data))
+        answer = await _small.aes_ctr(gpu, secret, block, data, len(data))
         if answer is not None:
             return answer[1]
     data = await converted(gpu, data, "data")
     size = size_of(gpu, data, "data")
     source, target, result = await read_data_and_out(gpu, data, out, size)
-    if await _shared.aes_ctr(gpu, checked, block, source, target) is None:
-        await _in_pieces(gpu, checked, int.from_bytes(block), source, target)
+    if await _small.aes_ctr(gpu, secret, block, source, target) is None:
+        await _in_pieces(gpu, secret, int.from_bytes(block), source, target)
     return result
 
 
-async def _in_pieces(gpu: GpuContext, key: Key, first: int, source: Buffer, target: Buffer) -> None:
-    size = source.size
+async def _in_pieces(
+    gpu: GpuContext, key: bytes, first: int, source: Buffer, target: Buffer
+) -> None:
+    keys = round_keys(key)
+    from_host, to_host = isinstance(source, np.ndarray), isinstance(target, np.ndarray)
 
     async def work(gpu: GpuContext, span: slice) -> None:
-        piece, destination = await on_device(gpu, source[span]), target[span]
-        if isinstance(source, np.ndarray) and isinstance(destination, np.ndarray):
-            output = piece  # our own upload
-        else:
-            output = await output_for(gpu, destination)
-        halves = tuple(map(np.uint64, divmod((first + span.start // 16) % 2**128, 2**64)))
+        piece, place = await on_device(gpu, source[span]), target[span]
+        # Our own upload can be overwritten.
+        output = piece if from_host and to_host else await output_for(gpu, place)
+        high, low = divmod((first + span.start // 16) % 2**128, 2**64)
+        args = *keys, (np.uint64(high), np.uint64(low)), piece, output
         groups = piece.size // ctr.GROUP_BYTES + 1
-        call = table_call(gpu, ctr.aes_ctr, groups, *key.arguments, halves, piece, output)
-        await library.launch_together(gpu, call)
-        await deliver(gpu, output, destination)
+        await library.launch_together(gpu, table_call(gpu, ctr.aes_ctr, groups, *args))
+        await deliver(gpu, output, place)
 
-    on_host = isinstance(source, np.ndarray) or isinstance(target, np.ndarray)
-    pieces = spans(size, piece_size(gpu)) if on_host else [slice(0, size)]
-    await each_piece(gpu, pieces, work, lambda span: span.stop - span.start if on_host else 0)
+    plan = Plan(gpu, 1, Cost(Batch.of(source), from_host or to_host))
+    await plan.each_span(gpu, source.size, work)

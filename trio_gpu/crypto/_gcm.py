@@ -1,29 +1,45 @@
-"""AES-GCM's public face: checks the arguments, and gives results their shape."""
+"""AES-GCM's calls: they check the arguments, and give the results their shape."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from .. import GpuContext
 from .._api import library
-from . import _shared
-from ._aes import Key, read_data_and_out
-from ._gcm_batches import run_batch
-from ._gcm_flow import Job, check_size, run
+from . import _small
+from ._batch import Batch, keep_apart
+from ._gcm_pieces import Job
 from ._inputs import (
+    INLINE_BYTES,
+    OBJECT_COST,
+    Buffer,
     check_context,
+    check_rows,
+    checked_out,
     converted,
+    host_work,
+    is_sequence,
+    layout,
+    new_bytes,
     read_data,
+    read_data_and_out,
+    read_key,
+    read_out,
     refuse_text,
     size_of,
 )
 from ._kernels.gcm import TAG_BYTES
-from ._messages import Messages
-from ._nonces import check_length
+from ._keys import Key
+from ._messages import read_messages
+from ._nonces import check_length, read_nonces
+from ._offsets import Offsets, is_column, is_text_column
 
-if TYPE_CHECKING:
-    from .. import GpuContext
+#: SP 800-38D, section 5.2.1.1. Beyond it the 32-bit counter would come round again.
+_LONGEST_PLAINTEXT = 2**36 - 32
 
 
 class InvalidTag(Exception):
@@ -59,7 +75,7 @@ class AESGCM:
     """
 
     def __init__(self, key: object) -> None:
-        self._key = Key(key)
+        self._key = Key(read_key(key, "AES", 16, 24, 32))
 
     @library.from_either_library
     async def encrypt(
@@ -136,7 +152,7 @@ class AESGCM:
     ) -> Any:
         """`growth` is how much longer a result is than its message: negative for decryption."""
         check_context(gpu)
-        extra = b"" if extra is None else extra
+        key, extra = self._key.secret, b"" if extra is None else extra
         all_bytes = type(nonce) is type(data) is type(extra) is bytes
         if not all_bytes:
             refuse_text(nonce, "nonce")
@@ -146,24 +162,164 @@ class AESGCM:
             data = await converted(gpu, data, "data")
         check_length(size_of(gpu, nonce, "nonce"))
         size = size_of(gpu, data, "data")
-        check_size(size, growth)
+        _check_size(size, growth)
         if size + growth < 0:
             raise InvalidTag
         if all_bytes and out is None:
-            answer = await _shared.aes_gcm(gpu, self._key, nonce, extra, data, size + growth)
+            answer = await _small.aes_gcm(gpu, key, nonce, extra, data, size + growth)
             if answer is not None:
                 return _unless_forged(answer[0][0], answer[1])
         source, target, result = await read_data_and_out(gpu, data, out, size + growth)
         inputs = await read_data(gpu, nonce), await read_data(gpu, extra), source
-        if answer := await _shared.aes_gcm(gpu, self._key, *inputs, target):
+        if answer := await _small.aes_gcm(gpu, key, *inputs, target):
             return _unless_forged(answer[0][0], result)
-        nonces, associated, messages = (Messages(each, 1, each.nbytes) for each in inputs)
-        forged = np.zeros(1, np.bool) if growth < 0 else None
-        await run(gpu, Job(self._key, nonces, associated, messages, target, forged))
+        nonces, associated, messages = map(Batch.of, inputs)
+        forged = np.zeros(1, np.uint8) if growth < 0 else None
+        await Job(self._key, nonces, associated, messages, target, forged).run(gpu)
         return _unless_forged(forged is not None and forged[0], result)
 
-    async def _many(self, gpu: GpuContext, *batch: Any) -> Any:
-        result, failed = await run_batch(gpu, self._key, *batch)
-        if failed:
-            raise InvalidTag(failed)
-        return result
+    async def _many(
+        self, gpu: GpuContext, nonces: Any, given: Any, extra: Any, out: Any, growth: int
+    ) -> Any:
+        _refuse_text_nonces(nonces)
+        place = await checked_out(gpu, out)
+        given, count = await _counted(gpu, given, "messages")
+        nonces, _ = await _counted(gpu, nonces, "nonces", count)
+        if extra is not None:
+            extra, _ = await _counted(gpu, extra, "associated_data", count)
+
+        # Reading rows may queue a copy, so until all has been checked they are only measured.
+        if are_rows := not (is_sequence(given) or is_column(given)):
+            shape, itemsize = layout(gpu, given, "messages")
+            messages = Batch.sizes(count, shape[1] * itemsize)
+        else:
+            messages = await read_messages(gpu, given)
+        _check_size(messages.longest, growth)
+        cost = 0 if are_rows else 16 * count
+        size, widths, cut_short = await host_work(gpu, cost, _result_sizes, messages, growth)
+        target = result = None
+        if out is not None:
+            # An `out` with a row for each message suggests that each result will be in its row.
+            if are_rows or (count > 1 and layout(gpu, place, "out")[0][:1] == (count,)):
+                for width in widths:
+                    check_rows(gpu, place, width, "a result")
+            target, result = await read_out(gpu, out, place, size)
+        nonces = await read_nonces(gpu, nonces, distinct=growth > 0)
+        associated = await _read_associated(gpu, extra, count)
+        if are_rows:
+            if cut_short.size:
+                raise InvalidTag(tuple(range(count)))
+            messages = await read_messages(gpu, given)
+
+        if target is None:
+            on_host = messages.on_host
+            target = np.empty(size, np.uint8) if on_host else await library.empty(gpu, size)
+        else:
+            for batch in messages, nonces, associated:
+                await keep_apart(gpu, batch, target, "the batch that is being read")
+        if cut_short.size:
+            # They have failed already, but the caller is to learn about the others too.
+            items = await host_work(gpu, count * OBJECT_COST, _with_bare_tags, messages)
+            messages = await read_messages(gpu, items)
+        forged = np.zeros(count, np.uint8) if growth < 0 else None
+        await Job(self._key, nonces, associated, messages, target, forged).run(gpu)
+        if forged is not None:
+            forged[cut_short] = 1
+            if np.count_nonzero(forged):
+                raise InvalidTag(tuple(np.flatnonzero(forged).tolist()))
+
+        if out is not None:
+            return result
+        if are_rows:
+            return target.reshape((count, widths[0] if widths else 0))
+        cost = count * OBJECT_COST + (size if isinstance(target, np.ndarray) else 0)
+        return await host_work(gpu, cost, _split, target, messages.offsets, growth)
+
+
+def _check_size(size: int, growth: int) -> None:
+    if size + min(growth, 0) > _LONGEST_PLAINTEXT:
+        raise ValueError(
+            f"a GCM message holds at most {_LONGEST_PLAINTEXT} bytes of plaintext: "
+            "cut the data into several, each with a nonce of its own"
+        )
+
+
+def _refuse_text_nonces(nonces: object) -> None:
+    refuse_text(nonces, "nonces", ", in a list with one nonce for each message")
+    if is_text_column(nonces):
+        raise TypeError(
+            "nonces is a column of text, and must be of bytes: decode them if they are hex or "
+            "base64, or cast it to `pyarrow.binary()` if the text itself is meant"
+        )
+
+
+async def _counted(
+    gpu: GpuContext, batch: Any, name: str, expected: int | None = None
+) -> tuple[Any, int]:
+    """One argument of a batch call, converted if need be, and how many messages it is for."""
+    if is_sequence(batch) or is_column(batch):
+        count = len(batch)
+    else:
+        batch = await converted(gpu, batch, name)
+        shape, _ = layout(gpu, batch, name)
+        if len(shape) != 2:
+            raise ValueError(
+                f"{name} is {len(shape)}-D: pass one for each message, in a sequence or as the "
+                "rows of a 2-D array"
+            )
+        count = shape[0]
+    if expected not in (None, count):
+        raise ValueError(f"there are {expected} messages, but {count} {name}: pass one for each")
+    return batch, count
+
+
+def _result_sizes(messages: Batch, growth: int) -> tuple[int, list[int], NDArray[np.intp]]:
+    """The size of all results, the least and greatest, and the messages too short for a tag.
+
+    Those have no result, and it is an `InvalidTag` that refuses them.
+    """
+    if messages.offsets is None:
+        width, count = messages.longest + growth, messages.count
+        widths = [width] if width > 0 else []
+        return count * max(width, 0), widths, np.arange(count if width < 0 else 0)
+    sizes = np.diff(messages.offsets) + growth
+    extremes = [int(sizes.min()), int(sizes.max())] if sizes.size else []
+    widths = [width for width in extremes if width >= 0]
+    return int(np.maximum(sizes, 0).sum()), widths, np.flatnonzero(sizes < 0)
+
+
+def _with_bare_tags(messages: Batch) -> list[Any]:
+    """The messages, with the tag of an empty one in place of each that is shorter than that."""
+    data, bounds = messages.data, list(pairwise(messages.offsets.data))
+    items = data if messages.is_list else [data[start:stop] for start, stop in bounds]
+    return [
+        bytes(TAG_BYTES) if stop - start < TAG_BYTES else item
+        for item, (start, stop) in zip(items, bounds, strict=True)
+    ]
+
+
+async def _read_associated(gpu: GpuContext, extra: Any, count: int) -> Batch:
+    if extra is None:
+        return Batch.sizes(count, 0)
+    if is_sequence(extra):
+        extra = [b"" if item is None else item for item in extra]
+    return await read_messages(gpu, extra, name="associated_data")
+
+
+def _split(results: Buffer, offsets: Offsets, growth: int) -> list[Any]:
+    """Cut up the results of messages at `offsets`: into views on the device, else `bytes`."""
+    bounds = pairwise((offsets + growth * np.arange(offsets.size)).data)
+    if not isinstance(results, np.ndarray):
+        return [results[start:stop] for start, stop in bounds]
+    view = results.data
+    return [
+        view[start:stop].tobytes() if stop - start <= INLINE_BYTES else _copy(view[start:stop])
+        for start, stop in bounds
+    ]
+
+
+def _copy(view: memoryview) -> bytes:
+    """As `tobytes`, but without the GIL."""
+    result, target = new_bytes(view.nbytes)
+    target[:] = np.asarray(view)
+    return result

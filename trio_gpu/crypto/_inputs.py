@@ -1,4 +1,4 @@
-"""Turns what callers pass as `data` and `out` into flat bytes, wherever they live."""
+"""Turns what callers pass as keys, `data` and `out` into flat bytes, and moves those about."""
 
 from __future__ import annotations
 
@@ -66,6 +66,18 @@ def short_bytes(obj: object, name: str, most: int, otherwise: str = "") -> tuple
     return array.tobytes() if array.nbytes <= most else b"", array.nbytes
 
 
+def read_key(key: object, algorithm: str, *sizes: int) -> bytes:
+    advice = ". A password is no key: derive one from it with `hashlib.scrypt`"
+    secret, size = short_bytes(key, "key", sizes[-1], advice)
+    if size not in sizes:
+        allowed = " or ".join(", ".join(map(str, sizes)).rsplit(", ", 1))
+        raise ValueError(
+            f"key is {size} bytes long, but {algorithm} takes {allowed}. Do not cut or pad it: "
+            "if it is hex or base64, decode it"
+        )
+    return secret
+
+
 async def converted(gpu: GpuContext, obj: object, name: str) -> object:
     """Another library's table or image as a NumPy array, and anything else as it is.
 
@@ -126,6 +138,8 @@ def size_of(gpu: GpuContext, obj: object, name: str) -> int:
     """How many bytes `obj` holds. Queues nothing."""
     if type(obj) is bytes:
         return len(obj)
+    if type(obj) is DeviceArray:
+        return obj.nbytes
     shape, itemsize = layout(gpu, obj, name)
     return math.prod(shape) * itemsize
 
@@ -161,12 +175,32 @@ async def read_out(gpu: GpuContext, out: object, place: object, nbytes: int) -> 
         raise ValueError(f"out holds {size} bytes, but the result needs {nbytes}")
     target: Buffer
     if library.is_on_device(gpu, place):
-        target = (await library.device_bytes(gpu, place, writable=True))[:nbytes]
+        target = await library.device_bytes(gpu, place, writable=True)
     elif (array := host_view(place, "out")).flags.c_contiguous:
-        target = flatten(array)[:nbytes]
+        target = flatten(array)
     else:
         raise ValueError("out is strided: pass a C-contiguous array")
-    return target, out if size == nbytes else target
+    return (target, out) if size == nbytes else (target[:nbytes],) * 2
+
+
+async def read_data_and_out(
+    gpu: GpuContext, data: object, out: object, nbytes: int
+) -> tuple[Buffer, Buffer, Any]:
+    """The bytes of `data`, where `nbytes` of result go, and what the caller gets once they have."""
+    if out is not None:
+        target, result = await read_out(gpu, out, await checked_out(gpu, out), nbytes)
+        source = await read_data(gpu, data)
+        if overlap(source, target) and address(source) != address(target):
+            raise ValueError(
+                "out partly overlaps data: start it where data starts, or use separate memory"
+            )
+        return source, target, result
+    source = await read_data(gpu, data)
+    if isinstance(source, np.ndarray):
+        result, view = new_bytes(nbytes)
+        return source, view, result
+    target = await library.empty(gpu, nbytes)
+    return source, target, target
 
 
 def address(buffer: Buffer) -> int:
@@ -180,14 +214,6 @@ def overlap(first: Buffer, second: Buffer) -> bool:
     """Whether two buffers have a byte in common."""
     a, b = address(first), address(second)
     return max(a, b) < min(a + first.nbytes, b + second.nbytes)
-
-
-def check_in_place(data: Buffer, out: Buffer) -> None:
-    """Refuse an `out` that overlaps `data` without starting where it starts."""
-    if overlap(data, out) and address(data) != address(out):
-        raise ValueError(
-            "out partly overlaps data: start it where data starts, or use separate memory"
-        )
 
 
 class _Unsealed:
@@ -207,3 +233,49 @@ def new_bytes(nbytes: int) -> tuple[bytes, HostBytes]:
     """
     result = bytes(nbytes)
     return result, np.asarray(_Unsealed(result))
+
+
+async def on_device(gpu: GpuContext, buffer: Buffer) -> DeviceArray:
+    """The buffer itself if it is on the device, else an upload of it."""
+    return await library.upload(gpu, buffer) if isinstance(buffer, np.ndarray) else buffer
+
+
+async def output_for(gpu: GpuContext, target: Buffer, alignment: int = 1) -> DeviceArray:
+    """The target itself if a kernel can write it, else room from which to `deliver` to it."""
+    if isinstance(target, np.ndarray) or library.address(target) % alignment:
+        return await library.empty(gpu, target.size)
+    return target
+
+
+async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:
+    """Wait, in one checkpoint, until `target` holds `result`. They may be the same object."""
+    if isinstance(target, np.ndarray):
+        await gpu.to_host(result, out=target)
+        return
+    if target is not result:
+        await gpu.to_device(result, out=target)
+    await gpu.synchronize()
+
+
+async def _wait_if_pinned(gpu: GpuContext, buffer: Buffer) -> None:
+    """The host is about to touch it, and must not overtake the copies that are queued."""
+    if not library.is_ordinary(gpu, buffer):
+        await gpu.synchronize()
+
+
+async def fetch(gpu: GpuContext, buffer: Buffer) -> bytes:
+    """What a short buffer holds after the work that is queued so far."""
+    if not isinstance(buffer, np.ndarray):
+        return (await gpu.to_host(buffer)).tobytes()
+    await _wait_if_pinned(gpu, buffer)
+    return buffer.tobytes()
+
+
+async def clear(gpu: GpuContext, target: Buffer) -> None:
+    """Wait until `target` holds only zeros."""
+    if isinstance(target, np.ndarray):
+        await _wait_if_pinned(gpu, target)
+        await host_work(gpu, target.size, target.fill, 0)
+    else:
+        await gpu.to_device(0, out=target)
+        await gpu.synchronize()

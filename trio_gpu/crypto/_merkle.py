@@ -8,22 +8,18 @@ leaving only its root, and those roots are then a level of the tree like any oth
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from .. import DeviceArray, GpuContext
 from .._api import library
-from ._digests import PLAIN, Scheme, hash_one, piece_cost, piece_limits, rows_launch
-from ._inputs import HostBytes
+from ._batch import Batch
+from ._inputs import HostBytes, deliver, on_device
 from ._kernels.sha256 import LEAF_TAG, hash_level
 from ._kernels.sha256_rounds import DIGEST_BYTES
 from ._launches import launch_over
-from ._messages import Messages, read_chunks
-from ._pipeline import deliver, each_piece, on_device, spans
-from ._sha256 import warn_if_long
-
-if TYPE_CHECKING:
-    from .. import DeviceArray, GpuContext
+from ._messages import read_chunks
+from ._pieces import spans
+from ._sha256 import PLAIN, Scheme, hash_one, plan_for, rows_launch, warn_if_long
 
 _LEAF = Scheme(tag=LEAF_TAG)
 
@@ -41,23 +37,20 @@ async def merkle_root(gpu: GpuContext, data: object, chunk_size: int = 4096) -> 
         return (await hash_one(gpu, leaves.data, PLAIN)).tobytes()
     nodes = await _subtree_roots(gpu, leaves, are_leaves=True)
     while nodes.size > DIGEST_BYTES:
-        nodes = await _subtree_roots(gpu, Messages.chunks(nodes, DIGEST_BYTES), are_leaves=False)
+        nodes = await _subtree_roots(gpu, Batch.chunks(nodes, DIGEST_BYTES), are_leaves=False)
     return nodes.tobytes()
 
 
-async def _subtree_roots(gpu: GpuContext, level: Messages, *, are_leaves: bool) -> HostBytes:
+async def _subtree_roots(gpu: GpuContext, level: Batch, *, are_leaves: bool) -> HostBytes:
     """The roots of the largest subtrees over `level` that fit in a piece."""
-    max_bytes, max_count = piece_limits(gpu, level)
-    fitting = max_count
-    if level.data.nbytes > max_bytes:
-        fitting = min(fitting, max(max_bytes // level.longest, 1))
+    plan = plan_for(gpu, level)
+    fitting = next(plan.pieces()).stop
     width = level.count if level.count <= fitting else 1 << (fitting.bit_length() - 1)
     roots = np.empty((-(-level.count // width), DIGEST_BYTES), np.uint8)
 
     async def reduce_piece(gpu: GpuContext, span: slice) -> None:
         piece, root = level.part(span), roots[span.start // width]
-        if piece.data.nbytes > max_bytes:
-            # A single leaf, too long to upload at once.
+        if plan.is_long(span):
             root[:] = await hash_one(gpu, piece.data, _LEAF)
             return
         nodes = await on_device(gpu, piece.data)
@@ -67,8 +60,7 @@ async def _subtree_roots(gpu: GpuContext, level: Messages, *, are_leaves: bool) 
             launches.append(rows_launch(data, piece.longest, nodes, _LEAF))
         await deliver(gpu, await _queue_levels(gpu, nodes, launches), root)
 
-    pieces = spans(level.count, width)
-    await each_piece(gpu, pieces, reduce_piece, lambda span: piece_cost(level, span, max_bytes))
+    await plan.each(gpu, spans(level.count, width), reduce_piece)
     return roots.reshape(-1)
 
 

@@ -1,65 +1,38 @@
-"""Turns each way of passing a batch into one: flat bytes, and where each message starts."""
+"""Reads each way of passing many messages as a `Batch`. Nothing is joined or uploaded yet."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
+import numpy as np
+
+from .. import DeviceArray, GpuContext
 from .._api import library
-from ._columns import is_column, read_column
-from ._inputs import Buffer, check_context, converted, is_sequence, layout, read_data
-from ._offsets import Offsets, read_offsets, spans_within
-from ._sequences import Items, join, read_items
-
-if TYPE_CHECKING:
-    from .. import GpuContext
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Messages:
-    """Messages that lie end to end and fill `data`.
-
-    `offsets` is our own checked copy, and starts at 0. If it is None, every message has `longest`
-    bytes, except that the last one stops where `data` does.
-    """
-
-    data: Buffer
-    count: int
-    longest: int
-    offsets: Offsets | None = None
-
-    @classmethod
-    def chunks(cls, data: Buffer, size: int) -> Messages:
-        return cls(data, -(-data.nbytes // size), min(size, data.nbytes))
-
-    def start(self, index: int) -> int:
-        """Where a message starts in `data`; for `count`, where the last one ends."""
-        if self.offsets is None:
-            return min(index * self.longest, self.data.nbytes)
-        return int(self.offsets[index])
-
-    def part(self, span: slice) -> Messages:
-        """Some neighbouring messages. `longest` is then only an upper bound."""
-        if span.stop - span.start == self.count:
-            return self
-        start, stop = self.start(span.start), self.start(span.stop)
-        offsets = None if self.offsets is None else self.offsets[span.start : span.stop + 1] - start
-        return Messages(self.data[start:stop], span.stop - span.start, self.longest, offsets)
-
-    def spans(self, max_bytes: int, max_count: int) -> Iterator[slice]:
-        """Cut the batch into runs within both limits. A message over `max_bytes` goes alone."""
-        if self.offsets is not None:
-            return spans_within(self.offsets, max_bytes, max_count)
-        if self.data.nbytes > max_bytes:
-            max_count = min(max_count, max_bytes // self.longest)
-        step = max(max_count, 1)
-        return (slice(n, min(n + step, self.count)) for n in range(0, self.count, step))
+from ._batch import OBJECTS_AT_ONCE, Batch, keep_apart
+from ._inputs import (
+    INLINE_BYTES,
+    OBJECT_COST,
+    Buffer,
+    check_context,
+    check_rows,
+    checked_out,
+    converted,
+    host_view,
+    is_sequence,
+    layout,
+    read_data,
+    read_out,
+    refuse_text,
+    size_of,
+)
+from ._kernels.sha256_rounds import DIGEST_BYTES
+from ._offsets import is_column, read_column, read_offsets
 
 
-async def read_chunks(gpu: GpuContext, data: object, chunk_size: int) -> Messages:
+async def read_chunks(gpu: GpuContext, data: object, chunk_size: int) -> Batch:
     """Read `data` as messages of `chunk_size` bytes. The last may be short."""
     try:
         size = operator.index(chunk_size)
@@ -68,21 +41,18 @@ async def read_chunks(gpu: GpuContext, data: object, chunk_size: int) -> Message
         raise TypeError(f"chunk_size must be an int, not {type(chunk_size).__name__}") from None
     if size < 1:
         raise ValueError(f"chunk_size is {size}, but must be at least 1")
-    return Messages.chunks(await read_data(gpu, data), size)
+    return Batch.chunks(await read_data(gpu, data), size)
 
 
 async def read_messages(
     gpu: GpuContext, messages: Any, offsets: object = None, name: str = "messages"
-) -> Messages:
-    """Read a sequence, an Arrow column, an array of rows, or a flat buffer with `offsets`.
-
-    A sequence is joined: on the device if any of it is there, else on the host.
-    """
+) -> Batch:
+    """Read a sequence, an Arrow column, an array of rows, or a flat buffer with `offsets`."""
     check_context(gpu)
     if is_sequence(messages):
         if offsets is not None:
             raise TypeError(f"offsets go with one flat buffer, but {name} is a sequence")
-        return await joined(gpu, await read_items(gpu, messages, name))
+        return await _read_sequence(gpu, messages, name)
     if is_column(messages):
         if offsets is not None:
             raise TypeError(f"{name} is an Arrow array, which has its own offsets: pass no others")
@@ -96,15 +66,10 @@ async def read_messages(
             f"{name} is {len(shape)}-D: pass a sequence, or a 2-D array with one per row "
             "(or, to the hash functions, a flat buffer with offsets)"
         )
-    data = await read_data(gpu, messages, name)
-    return Messages(data, shape[0], data.nbytes // max(shape[0], 1))
+    return Batch.of(await read_data(gpu, messages, name), shape[0])
 
 
-async def joined(gpu: GpuContext, items: Items) -> Messages:
-    return Messages(await join(gpu, items), items.count, items.longest, items.offsets)
-
-
-async def _read_ragged(gpu: GpuContext, buffer: object, offsets: object, name: str) -> Messages:
+async def _read_ragged(gpu: GpuContext, buffer: object, offsets: object, name: str) -> Batch:
     shape, itemsize = layout(gpu, buffer, name)
     if itemsize > 1:
         raise _ambiguous(name, "item", itemsize)
@@ -113,7 +78,7 @@ async def _read_ragged(gpu: GpuContext, buffer: object, offsets: object, name: s
     if row_bytes > 1 and 0 < stop <= shape[0]:
         raise _ambiguous(name, "row", row_bytes)
     data = await read_data(gpu, buffer, name)
-    return Messages(data[start:stop], own.size - 1, longest, own)
+    return Batch.of(data[start:stop], own.size - 1, longest, own)
 
 
 def _ambiguous(name: str, unit: str, width: int) -> TypeError:
@@ -122,3 +87,72 @@ def _ambiguous(name: str, unit: str, width: int) -> TypeError:
         f"Pass {name} as a flat uint8 array, with offsets in bytes: if yours count {unit}s, that "
         f"is `np.asarray(offsets, np.int64) * {width}`"
     )
+
+
+async def _read_sequence(gpu: GpuContext, messages: Sequence[Any], name: str) -> Batch:
+    items: Sequence[Any] = tuple(messages)
+    # If the first is on the device, the rest probably are. Borrowed, they are quick to measure.
+    borrowed = bool(items) and library.is_on_device(gpu, items[0])
+    if borrowed:
+        items = await library.borrow_each(gpu, items)
+    # Even a few items may take long, if they are images or tables that have to be converted.
+    slow = len(items) * OBJECT_COST > INLINE_BYTES or _any_needs_converting(gpu, items)
+    args = gpu, items, name
+    batch = await library.in_thread(gpu, _measure, *args) if slow else _measure(*args)
+    if not (batch.on_host or borrowed):
+        batch.data = await library.borrow_each(gpu, batch.data)
+    return batch
+
+
+def _any_needs_converting(gpu: GpuContext, items: Sequence[Any]) -> bool:
+    one_of_each = dict(zip(map(type, items), items, strict=True))
+    return any(
+        library.needs_converting(item) and not library.is_on_device(gpu, item)
+        for item in one_of_each.values()
+    )
+
+
+def _measure(gpu: GpuContext, items: Sequence[Any], name: str) -> Batch:
+    parts: list[Any] = []
+    sizes = np.zeros(len(items) + 1, np.int64)
+    on_device = False
+    for first in range(0, len(items), OBJECTS_AT_ONCE):
+        group = items[first : first + OBJECTS_AT_ONCE]
+        kinds, places = set(map(type, group)), slice(first + 1, first + 1 + len(group))
+        if kinds == {bytes}:
+            parts += group
+            sizes[places] = list(map(len, group))
+            continue
+        if kinds == {DeviceArray}:
+            on_device = True
+            parts += group
+            sizes[places] = [array.nbytes for array in group]
+            continue
+        for index, item in enumerate(group, first):
+            if library.is_on_device(gpu, item):
+                on_device = True
+                parts.append(item)
+                sizes[index + 1] = size_of(gpu, item, name)
+            else:
+                if name == "nonces":
+                    refuse_text(item, f"nonces[{index}]")
+                parts.append(host_view(item, f"{name}[{index}]"))
+                sizes[index + 1] = parts[-1].nbytes
+    offsets = sizes.cumsum()
+    return Batch(parts, len(parts), int(offsets[-1]), int(sizes.max()), offsets, not on_device)
+
+
+async def read_for_digests(
+    gpu: GpuContext, read: Callable[[], Awaitable[Batch]], out: object
+) -> tuple[Batch, Buffer, Any]:
+    """The messages, where their digests go, and what the caller gets once those are there."""
+    # Reading the messages may queue copies, so an `out` of the wrong kind is refused before that.
+    place = await checked_out(gpu, out)
+    batch = await read()
+    if out is None:
+        digests = np.empty((batch.count, DIGEST_BYTES), np.uint8)
+        return batch, digests.reshape(-1), digests
+    check_rows(gpu, place, DIGEST_BYTES, "a digest")
+    target, result = await read_out(gpu, out, place, batch.count * DIGEST_BYTES)
+    await keep_apart(gpu, batch, target, "the data being hashed")
+    return batch, target, result

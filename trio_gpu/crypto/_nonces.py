@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import DeviceArray, GpuContext
 from .._api import library
+from ._batch import Batch, joined
 from ._inputs import HostBytes, host_work
 from ._kernels.repeats import find_repeats
 from ._launches import launch_over
-from ._messages import Messages, read_messages
-
-if TYPE_CHECKING:
-    from .. import DeviceArray, GpuContext
+from ._messages import read_messages
 
 SHORTEST, LONGEST = 8, 128
 #: Checking a nonce takes at most about as long as copying this many bytes.
@@ -37,8 +34,8 @@ def check_length(length: int, name: str = "nonce") -> None:
         )
 
 
-async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Messages:
-    nonces = await read_messages(gpu, given, name="nonces")
+async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Batch:
+    nonces = await joined(gpu, await read_messages(gpu, given, name="nonces"))
     if nonces.count == 0:
         return nonces
     if nonces.offsets is None:
@@ -50,21 +47,20 @@ async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Mess
     if distinct and _is_for_the_device(gpu, nonces):
         # A copy, so that the nonces that are checked are those that are used.
         on_device = await library.upload(gpu, nonces.data)
-        nonces = replace(nonces, data=on_device)
+        nonces = Batch.of(on_device, nonces.count)
         distinct = await _has_repeats(gpu, on_device, nonces.longest)  # the host will name them
     if distinct:
-        data = nonces.data
-        if not isinstance(data, np.ndarray):
-            data = await gpu.to_host(data)
-            nonces = replace(nonces, data=data)
-        await host_work(gpu, nonces.count * _NONCE_COST, _refuse_repeats, nonces, data)
+        if not nonces.on_host:
+            data = await gpu.to_host(nonces.data)
+            nonces = Batch.of(data, nonces.count, nonces.longest, nonces.offsets)
+        await host_work(gpu, nonces.count * _NONCE_COST, _refuse_repeats, nonces)
     return nonces
 
 
-def _is_for_the_device(gpu: GpuContext, nonces: Messages) -> bool:
+def _is_for_the_device(gpu: GpuContext, nonces: Batch) -> bool:
     """Under a memory limit, a batch must be able to go in pieces."""
-    one_width = nonces.longest * nonces.count == nonces.data.nbytes
-    return one_width and nonces.count in _ON_THE_DEVICE and library.memory_limit(gpu) is None
+    many = nonces.count in _ON_THE_DEVICE
+    return many and not nonces.is_ragged and library.memory_limit(gpu) is None
 
 
 async def _has_repeats(gpu: GpuContext, rows: DeviceArray, width: int) -> bool:
@@ -76,10 +72,10 @@ async def _has_repeats(gpu: GpuContext, rows: DeviceArray, width: int) -> bool:
     return bool((await gpu.to_host(found))[0])
 
 
-def _refuse_repeats(nonces: Messages, data: HostBytes) -> None:
+def _refuse_repeats(nonces: Batch) -> None:
     seen: dict[bytes, int] = {}
-    for index in _suspects(nonces, data):
-        nonce = data[nonces.start(index) : nonces.start(index + 1)].tobytes()
+    for index in _suspects(nonces):
+        nonce = nonces.data[nonces.start(index) : nonces.start(index + 1)].tobytes()
         if (first := seen.setdefault(nonce, index)) != index:
             raise ValueError(
                 f"nonces[{index}] repeats nonces[{first}], which would expose both messages and "
@@ -87,11 +83,11 @@ def _refuse_repeats(nonces: Messages, data: HostBytes) -> None:
             )
 
 
-def _suspects(nonces: Messages, data: HostBytes) -> Iterable[int]:
+def _suspects(nonces: Batch) -> Iterable[int]:
     """The nonces that share a 64-bit fingerprint. Sorting those is far faster than a set."""
-    width = nonces.longest
-    if width * nonces.count != data.size:
+    if nonces.is_ragged:
         return range(nonces.count)
+    data, width = nonces.data, nonces.longest
     ordered = _fingerprints(data, width)
     ordered.sort()
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]

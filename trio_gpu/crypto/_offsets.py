@@ -1,20 +1,21 @@
-"""Checks the `offsets` that say where each message of a flat buffer starts."""
+"""Messages in one flat buffer: checks their `offsets`, and finds those of an Arrow column.
+
+pyarrow is not imported here. If we are given one of its arrays, it is loaded already.
+"""
 
 from __future__ import annotations
 
 import array
 import ctypes
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+import sys
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import GpuContext
 from .._api import library
-from ._inputs import INLINE_BYTES, converted, host_view, host_work, is_sequence
-
-if TYPE_CHECKING:
-    from .. import GpuContext
+from ._inputs import INLINE_BYTES, HostBytes, converted, host_view, host_work, is_sequence
 
 Offsets: TypeAlias = NDArray[np.int64]
 
@@ -22,6 +23,10 @@ Offsets: TypeAlias = NDArray[np.int64]
 _OFFSETS_AT_ONCE = 1 << 15
 _INTEGER_FORMATS = frozenset("bBhHiIlLqQnN")
 _INTEGERS = "offsets must be an array or a sequence of integers"
+#: Arrow's types that already are one buffer and offsets, each with the dtype of those.
+_FLAT = {"binary": np.int32, "string": np.int32, "large_binary": np.int64, "large_string": np.int64}
+#: The others that hold bytes. Their names may go on with a width.
+_INDIRECT = ("binary_view", "string_view", "fixed_size_binary")
 
 
 async def read_offsets(gpu: GpuContext, offsets: Any, size: int) -> tuple[Offsets, int, int]:
@@ -41,17 +46,6 @@ async def read_offsets(gpu: GpuContext, offsets: Any, size: int) -> tuple[Offset
     else:
         own = np.empty(given.size, np.int64)
     return own, *await host_work(gpu, nbytes, _copy_offsets, given, own, size)
-
-
-def spans_within(offsets: Offsets, max_bytes: int, max_count: int) -> Iterator[slice]:
-    """Cut the messages into runs within both limits. One over `max_bytes` goes alone."""
-    first, count, total = 0, offsets.size - 1, int(offsets[-1])
-    while first < count:
-        end = int(offsets[first]) + max_bytes
-        last = count if end >= total else int(offsets.searchsorted(end, "right")) - 1
-        last = max(first + 1, min(last, first + max_count))
-        yield slice(first, last)
-        first = last
 
 
 async def _as_integers(gpu: GpuContext, offsets: Any) -> NDArray[Any]:
@@ -121,3 +115,55 @@ def _copy_offsets(given: NDArray[Any], own: Offsets, size: int) -> tuple[int, in
                 raise ValueError(f"offsets must never fall, but offsets[{index}] does")
             raise ValueError(outside)
     return base, longest
+
+
+def is_column(obj: Any) -> bool:
+    """Whether it is an Arrow array, chunked or not, with a string of bytes in each place."""
+    arrow = sys.modules.get("pyarrow")
+    if not any(isinstance(obj, getattr(arrow, cls, ())) for cls in ("Array", "ChunkedArray")):
+        return False
+    return _item_type(obj) in _FLAT or _item_type(obj).startswith(_INDIRECT)
+
+
+def is_text_column(obj: Any) -> bool:
+    return is_column(obj) and "string" in _item_type(obj)
+
+
+def _item_type(array: Any) -> str:
+    kind = getattr(array.type, "storage_type", array.type)
+    return str(kind.value_type if isinstance(kind, sys.modules["pyarrow"].DictionaryType) else kind)
+
+
+async def read_column(gpu: GpuContext, column: Any, name: str) -> tuple[HostBytes, NDArray[Any]]:
+    """A buffer, and offsets into it that have yet to be checked. A flat array is not copied."""
+    if not len(column):
+        return np.empty(0, np.uint8), np.zeros(1, np.int64)
+    if not getattr(column, "is_cpu", True):
+        raise TypeError(
+            f"{name} is an Arrow array that is not on the host: pass its data buffer as a device "
+            "array, with `offsets`"
+        )
+    if getattr(column, "num_chunks", None) == 1:
+        column = column.chunk(0)
+    if hasattr(column, "chunks") or str(column.type) not in _FLAT or column.null_count:
+        column = await library.in_thread(gpu, _flattened, column, name)
+    _, offsets, data = column.buffers()
+    own = np.frombuffer(offsets, _FLAT[str(column.type)], column.offset + len(column) + 1)
+    return np.frombuffer(b"" if data is None else data, np.uint8), own[column.offset :]
+
+
+def _flattened(column: Any, name: str) -> Any:
+    arrow = sys.modules["pyarrow"]
+    # With 32-bit offsets, the chunks together could not pass 2 GiB.
+    flat = arrow.large_binary()
+    if isinstance(column.type, arrow.DictionaryType):  # Arrow cannot expand one of views
+        column = column.cast(arrow.dictionary(column.type.index_type, flat))
+    column = column.cast(flat)
+    if column.null_count:
+        first = int(np.asarray(column.is_null()).argmax())
+        raise ValueError(
+            f"{name} has nulls, the first at {name}[{first}], and a null is not an empty message: "
+            "leave them out with `.drop_null()`, or pass `.fill_null(value)` with a value that "
+            "the data never has"
+        )
+    return column.combine_chunks() if hasattr(column, "chunks") else column

@@ -1,42 +1,78 @@
-"""SHA-256 and HMAC-SHA-256: the public calls."""
+"""SHA-256 and HMAC-SHA-256."""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import DeviceArray, GpuContext
 from .._api import library
-from . import _shared
-from ._digests import PLAIN, Scheme, as_state, hash_batch, hash_one, read_digests_out
+from . import _small
+from ._batch import Batch, only_message, uploaded
 from ._inputs import (
+    Buffer,
+    HostBytes,
     check_context,
-    checked_out,
     converted,
+    deliver,
     flatten,
     host_view,
     host_work,
-    overlap,
+    on_device,
+    output_for,
     read_data,
     refuse_text,
 )
-from ._kernels.sha256_rounds import BLOCK_BYTES, state_after
-from ._messages import Messages, read_chunks, read_messages
-
-if TYPE_CHECKING:
-    from .. import GpuContext
+from ._kernels.sha256 import NO_TAG, hash_ragged, hash_rows
+from ._kernels.sha256_resume import resume_hash
+from ._kernels.sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, INITIAL_STATE
+from ._keys import state_after
+from ._launches import THREADS, launch_over
+from ._messages import read_chunks, read_for_digests, read_messages
+from ._pieces import UNLIMITED, Cost, Plan
 
 #: Above this, one message takes long enough that the caller should hear of the alternatives.
 WARNING_BYTES = 16 << 20
 _ALTERNATIVES = (
     "use merkle_root to fingerprint large data in parallel, or blake3, or hashlib on the host"
 )
+#: Blocks of `hash_ragged` on a multiprocessor. With more, each thread would get fewer messages,
+#: and more of the time would go by with the last few running alone.
+RAGGED_BLOCKS = 4
+#: How much of one message is hashed between two chances to cancel.
+SLICE_BYTES = 1 << 20
+MIN_PIECE_BYTES, MAX_PIECE_BYTES = 32 << 20, 256 << 20
+#: The link is about a thousand times as fast as one thread. So that hashing keeps up with it, the
+#: pieces in flight together need more messages than that.
+_MESSAGES_IN_A_PIECE = 512
+#: A message's digest and its offset, or a leaf's share of two levels of a Merkle tree.
+_BYTES_PER_MESSAGE = 48
+
+
+def as_state(words: Iterable[int]) -> tuple[np.uint32, ...]:
+    return tuple(map(np.uint32, words))
+
+
+@dataclass(frozen=True, repr=False)
+class Scheme:
+    """What is hashed around each message. The kernels' module explains the first three fields."""
+
+    state: tuple[np.uint32, ...] = as_state(INITIAL_STATE)
+    absorbed: int = 0
+    tag: int = NO_TAG
+    #: Each digest is hashed once more, under this: HMAC's outer hash.
+    outer: Scheme | None = None
+
+
+PLAIN = Scheme()
 
 
 @library.from_either_library
@@ -48,10 +84,10 @@ async def sha256(gpu: GpuContext, data: object) -> bytes:
     """
     check_context(gpu)
     message = data if type(data) is bytes else await read_data(gpu, data)
-    if answer := await _shared.sha256(gpu, message):
+    if answer := await _small.sha256(gpu, message):
         return answer[0]
     message = await read_data(gpu, message)
-    warn_if_long(Messages(message, 1, message.nbytes), _ALTERNATIVES)
+    warn_if_long(Batch.of(message), _ALTERNATIVES)
     return (await hash_one(gpu, message, PLAIN)).tobytes()
 
 
@@ -122,7 +158,7 @@ def _hmac_scheme(secret: NDArray[Any]) -> Scheme:
     return Scheme(absorb(0x36), BLOCK_BYTES, outer=Scheme(absorb(0x5C), BLOCK_BYTES))
 
 
-def warn_if_long(batch: Messages, advice: str) -> None:
+def warn_if_long(batch: Batch, advice: str) -> None:
     """The result will be right, but slow. The warning points at the line that made the call."""
     if batch.longest <= WARNING_BYTES:
         return
@@ -137,17 +173,98 @@ def warn_if_long(batch: Messages, advice: str) -> None:
     )
 
 
+def plan_for(gpu: GpuContext, batch: Batch) -> Plan:
+    size, room = UNLIMITED, MAX_PIECE_BYTES
+    if batch.on_host:
+        size = room = min(max(batch.longest * _MESSAGES_IN_A_PIECE, MIN_PIECE_BYTES), room)
+    return Plan(
+        gpu,
+        batch.count,
+        Cost(batch, batch.needs_copying, size),
+        per_message=_BYTES_PER_MESSAGE,
+        per_piece=512,  # for rounding up its arrays
+        most_messages=room // _BYTES_PER_MESSAGE,
+    )
+
+
 async def _hash_into(
-    gpu: GpuContext, read: Callable[[], Awaitable[Messages]], out: object, scheme: Scheme
+    gpu: GpuContext, read: Callable[[], Awaitable[Batch]], out: object, scheme: Scheme
 ) -> object:
-    # Reading the messages may queue copies, so an `out` of the wrong kind is refused before that.
-    place = await checked_out(gpu, out)
-    batch = await read()
-    target, result = await read_digests_out(gpu, out, place, batch.count)
-    if overlap(batch.data, target):
-        raise ValueError("out overlaps the data being hashed: give it memory of its own")
+    batch, target, result = await read_for_digests(gpu, read, out)
     # A fingerprint has no key, so it must not be offered in place of an HMAC.
     advice = _ALTERNATIVES if scheme is PLAIN else "use the hmac module on the host for it"
     warn_if_long(batch, advice)
-    await hash_batch(gpu, batch, target, scheme)
+    plan = plan_for(gpu, batch)
+
+    async def work(gpu: GpuContext, span: slice) -> None:
+        place = target[span.start * DIGEST_BYTES : span.stop * DIGEST_BYTES]
+        if plan.is_long(span):  # one thread hashes it, so it leaves the other lanes free
+            digest = await hash_one(gpu, await only_message(gpu, batch.part(span)), scheme)
+            digests = await library.upload(gpu, digest)
+        else:
+            digests = await output_for(gpu, place, 16)
+            await _queue(gpu, batch.part(span), digests, scheme)
+        await deliver(gpu, digests, place)
+
+    await plan.run(gpu, work)
     return result
+
+
+def rows_launch(
+    data: DeviceArray, row_size: int, digests: DeviceArray, scheme: Scheme, padded: bool = True
+) -> library.Call:
+    args = data, row_size, padded, digests, scheme.state, scheme.absorbed, scheme.tag
+    return launch_over(digests.nbytes // DIGEST_BYTES, hash_rows, *args)
+
+
+async def _queue(
+    gpu: GpuContext, batch: Batch, digests: DeviceArray, scheme: Scheme, padded: bool = True
+) -> None:
+    batch = await uploaded(gpu, batch)
+    if batch.offsets is None:
+        launches = [rows_launch(batch.data, batch.longest, digests, scheme, padded)]
+    else:
+        taken = await gpu.zeros(1, np.uint32)
+        threads = min(batch.count, library.multiprocessors(gpu) * RAGGED_BLOCKS * THREADS)
+        args = batch.data, batch.offsets, taken, digests, scheme.state, scheme.absorbed
+        launches = [launch_over(threads, hash_ragged, *args)]
+    if scheme.outer is not None:
+        # In place, and queued as one with the inner hash, so no inner digest is ever left behind.
+        launches.append(rows_launch(digests, DIGEST_BYTES, digests, scheme.outer))
+    await library.launch_together(gpu, *launches)
+
+
+async def hash_one(gpu: GpuContext, data: Buffer, scheme: Scheme) -> HostBytes:
+    """One message's digest, on the host. It waits after each slice of the message."""
+    cost = Cost(Batch.of(data), isinstance(data, np.ndarray), SLICE_BYTES)
+    plan = Plan(gpu, 1, cost, per_piece=DIGEST_BYTES)
+    async with plan.taking_turns(gpu, 1) as reserved:
+        return await _hash_in_slices(reserved, data, scheme, min(plan.size, SLICE_BYTES))
+
+
+async def _hash_in_slices(gpu: GpuContext, data: Buffer, scheme: Scheme, size: int) -> HostBytes:
+    digest = await library.empty(gpu, DIGEST_BYTES)
+    if data.nbytes <= size:
+        await _queue(gpu, Batch.of(data), digest, scheme)
+        return await gpu.to_host(digest)
+    # Between slices `digest` holds the running state, which for an HMAC is a secret.
+    async with library.WipedOnError(gpu, digest):
+        taken, inner = size - (scheme.tag != NO_TAG), replace(scheme, outer=None)
+        await _queue(gpu, Batch.of(data[:taken]), digest, inner, padded=False)
+        absorbed = scheme.absorbed + size
+        for start in range(taken, data.nbytes, size):
+            await gpu.synchronize()
+            last = start + size >= data.nbytes
+            await _resume(gpu, data[start : start + size], last, digest, absorbed, scheme)
+            absorbed += size
+    return await gpu.to_host(digest)
+
+
+async def _resume(
+    gpu: GpuContext, data: Buffer, last: bool, digest: DeviceArray, absorbed: int, scheme: Scheme
+) -> None:
+    args = await on_device(gpu, data), last, digest, absorbed
+    launches = [library.Call(resume_hash, args, 1, 1)]
+    if last and scheme.outer is not None:
+        launches.append(rows_launch(digest, DIGEST_BYTES, digest, scheme.outer))
+    await library.launch_together(gpu, *launches)

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from .. import GpuContext
 from .._api import library
 from .._api.library import Answer
-from ._aes import Key, table_layout
 from ._inputs import Buffer
 from ._kernels import blake3_nodes, shared, tables
 from ._kernels.sha256_rounds import INITIAL_STATE
 from ._kernels.sha256_warp import SCHEDULE_BYTES
-
-if TYPE_CHECKING:
-    from .. import GpuContext
+from ._launches import table_layout
 
 #: The usual small call is from `bytes` to `bytes`, and wrapping those in arrays would double its
 #: cost. So a source may be `bytes`, and a target the size of the `bytes` to be returned.
@@ -59,15 +57,19 @@ def blake3(gpu: GpuContext, data: Source, key: bytes | None) -> Awaitable[Answer
     return library.share(gpu, _BLAKE3, parameters, data, len(data))
 
 
+def _rounds(key: bytes) -> int:
+    return len(key) // 4 + 6
+
+
 def aes_ctr(
-    gpu: GpuContext, key: Key, counter: bytes, source: Source, target: Target
+    gpu: GpuContext, key: bytes, counter: bytes, source: Source, target: Target
 ) -> Awaitable[Answer | None]:
-    parameters = _parameters(key.secret, key.rounds, 0, 0, 0, counter)
+    parameters = _parameters(key, _rounds(key), 0, 0, 0, counter)
     return library.share(gpu, _CTR[table_layout(gpu)], parameters, source, len(source), target)
 
 
 async def aes_gcm(
-    gpu: GpuContext, key: Key, nonce: Any, associated: Any, source: Source, target: Target
+    gpu: GpuContext, key: bytes, nonce: Any, associated: Any, source: Source, target: Target
 ) -> Answer | None:
     """Decrypts if the target is the shorter. The reply begins with 1 if the message is forged."""
     if not (library.is_ordinary(gpu, nonce) and library.is_ordinary(gpu, associated)):
@@ -78,6 +80,6 @@ async def aes_gcm(
     extra = b"".join((nonce, bytes(-sizes[0] % 16), associated, bytes(-sizes[1] % 16)))
     size = target if isinstance(target, int) else len(target)
     decrypts = size < len(source)
-    parameters = _parameters(key.secret, key.rounds, decrypts, *sizes, b"")
+    parameters = _parameters(key, _rounds(key), decrypts, *sizes, b"")
     kernel, size = _GCM[table_layout(gpu)], size if decrypts else len(source)
     return await library.share(gpu, kernel, parameters, source, size, target, extra)
