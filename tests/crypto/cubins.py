@@ -8,7 +8,6 @@ import numpy as np
 from numba.cuda import codegen, dispatcher
 
 from trio_gpu.crypto._kernels import (
-    aes,
     blake3,
     cobblestone,
     ctr,
@@ -20,9 +19,10 @@ from trio_gpu.crypto._kernels import (
     shared,
     tables,
 )
+from trio_gpu.crypto._keys import round_keys
 from trio_gpu.crypto._sha256 import PLAIN
 
-_KEY, _STATE, _HALF = aes.round_keys(bytes(16)), PLAIN.state, np.uint64(0)
+_KEY, _STATE, _HALF = round_keys(bytes(16)), PLAIN.state, np.uint64(0)
 _BYTES, _WORDS, _OFFSETS = (np.zeros(1, dtype) for dtype in (np.uint8, np.int32, np.int64))
 _EXTENTS, _TILING, _FULL = (_OFFSETS, 0), (0, 0), tables.FULL.argument
 

@@ -1,5 +1,6 @@
 import pickle
 import random
+import traceback
 
 import numpy as np
 import pytest
@@ -188,6 +189,16 @@ def test_keys():
         AESGCM(128)
     cipher = AESGCM(b"secret, 16 bytes")
     assert "secret" not in repr(cipher) + repr(vars(cipher))
+
+
+async def test_a_report_of_a_forgery_with_all_its_locals_shows_no_key(gpu, pieces):
+    """Error trackers make such reports."""
+    with pytest.raises(InvalidTag) as caught:
+        await CIPHER.decrypt(gpu, NONCE, flip(seal(noise(1500)), 0))
+    report = traceback.TracebackException.from_exception(caught.value, capture_locals=True)
+    shown = "".join(report.format())
+    assert repr(NONCE) in shown
+    assert repr(KEY) not in shown
 
 
 async def test_bad_input_queues_nothing(gpu):

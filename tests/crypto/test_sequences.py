@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -82,6 +83,24 @@ async def test_a_sequence_need_not_fit_at_once(gpu, monkeypatch, homes):
         assert out == b"".join(sealed)
         assert bytes(await cipher.decrypt_many(fork, nonces, to_open, associated, out=out)) == flat
     assert 0 < max(peaks) - before <= reserved
+
+
+@either_hash
+@pytest.mark.parametrize("last", ["ordinary", "device"])
+async def test_a_pinned_item_is_read_after_the_copy_that_fills_it(gpu, many, digests, last):
+    messages = [b"first", noise(100), noise(20_000)]
+    pinned, source = await housed(gpu, "pinned", bytes(100)), await gpu.to_device(messages[1])
+    items, out = [messages[0], pinned, await housed(gpu, last, messages[2])], bytearray(96)
+    # The reservation puts the last item in a piece of its own.
+    async with gpu.fork(reserve=4096) as fork:
+        await many(fork, items)
+        async with trio.open_nursery() as nursery:
+            with hold(fork):
+                nursery.start_soon(partial(fork.to_host, source, out=pinned))
+                await trio.testing.wait_all_tasks_blocked()
+                nursery.start_soon(partial(many, fork, items, out=out))
+                await trio.testing.wait_all_tasks_blocked()
+    assert out == digests(messages)
 
 
 @either_hash

@@ -10,7 +10,7 @@ import pytest
 
 from trio_gpu import crypto
 from trio_gpu.crypto import _sha256
-from trio_gpu.crypto._kernels.sha256_rounds import state_after
+from trio_gpu.crypto._keys import state_after
 
 from .hashing import contents, digests, housed, misaligned, noise, ragged, split
 from .vectors import acvp_cases, needs

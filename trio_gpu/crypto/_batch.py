@@ -202,6 +202,9 @@ async def joined(gpu: GpuContext, batch: Batch) -> Batch:
 
 
 async def _join_on_host(gpu: GpuContext, batch: Batch) -> HostBytes:
+    def any_pinned() -> bool:
+        return not all(type(m) is bytes or library.is_ordinary(gpu, m) for m in batch.data)
+
     def join() -> HostBytes:
         data = np.empty(batch.nbytes, np.uint8)
         for span in cut(batch.count, OBJECTS_AT_ONCE, [(batch, INLINE_BYTES)]):
@@ -211,6 +214,8 @@ async def _join_on_host(gpu: GpuContext, batch: Batch) -> HostBytes:
             data[batch.start(span.start) : batch.start(span.stop)] = run
         return data
 
+    if await host_work(gpu, batch.count * OBJECT_COST // 16, any_pinned):
+        await gpu.synchronize()  # a copy that is queued may have yet to fill it
     return await host_work(gpu, max(batch.count * OBJECT_COST, batch.nbytes), join)
 
 

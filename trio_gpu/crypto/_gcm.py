@@ -152,7 +152,7 @@ class AESGCM:
     ) -> Any:
         """`growth` is how much longer a result is than its message: negative for decryption."""
         check_context(gpu)
-        key, extra = self._key.secret, b"" if extra is None else extra
+        key, extra = self._key, b"" if extra is None else extra
         all_bytes = type(nonce) is type(data) is type(extra) is bytes
         if not all_bytes:
             refuse_text(nonce, "nonce")
@@ -175,7 +175,7 @@ class AESGCM:
             return _unless_forged(answer[0][0], result)
         nonces, associated, messages = map(Batch.of, inputs)
         forged = np.zeros(1, np.uint8) if growth < 0 else None
-        await Job(self._key, nonces, associated, messages, target, forged).run(gpu)
+        await Job(key, nonces, associated, messages, target, forged).run(gpu)
         return _unless_forged(forged is not None and forged[0], result)
 
     async def _many(

@@ -22,7 +22,10 @@ _HALVES = np.array([n ^ (8 <= n < 8 * LAST) for n in range(8 * (LAST + 1))])
 
 
 class Key:
-    """An AES key. A shared launch takes it as it is, and any other takes it expanded."""
+    """An AES key. A shared launch takes it as it is, and any other takes it expanded.
+
+    Pass this about rather than its bytes, which a report of a traceback's locals would show.
+    """
 
     def __init__(self, secret: bytes) -> None:
         self.secret = secret

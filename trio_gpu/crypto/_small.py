@@ -16,6 +16,7 @@ from ._inputs import Buffer
 from ._kernels import blake3_nodes, shared, tables
 from ._kernels.sha256_rounds import INITIAL_STATE
 from ._kernels.sha256_warp import SCHEDULE_BYTES
+from ._keys import Key
 from ._launches import table_layout
 
 #: The usual small call is from `bytes` to `bytes`, and wrapping those in arrays would double its
@@ -69,7 +70,7 @@ def aes_ctr(
 
 
 async def aes_gcm(
-    gpu: GpuContext, key: bytes, nonce: Any, associated: Any, source: Source, target: Target
+    gpu: GpuContext, key: Key, nonce: Any, associated: Any, source: Source, target: Target
 ) -> Answer | None:
     """Decrypts if the target is the shorter. The reply begins with 1 if the message is forged."""
     if not (library.is_ordinary(gpu, nonce) and library.is_ordinary(gpu, associated)):
@@ -80,6 +81,6 @@ async def aes_gcm(
     extra = b"".join((nonce, bytes(-sizes[0] % 16), associated, bytes(-sizes[1] % 16)))
     size = target if isinstance(target, int) else len(target)
     decrypts = size < len(source)
-    parameters = _parameters(key, _rounds(key), decrypts, *sizes, b"")
+    parameters = _parameters(key.secret, _rounds(key.secret), decrypts, *sizes, b"")
     kernel, size = _GCM[table_layout(gpu)], size if decrypts else len(source)
     return await library.share(gpu, kernel, parameters, source, size, target, extra)

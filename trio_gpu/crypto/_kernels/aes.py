@@ -11,12 +11,11 @@ only its own copies, which all lie in one bank, so no lookup conflicts whatever 
 is. And since the index is the address's second byte, one `prmt` builds the address. The
 compact layout of `tables.py` has only the copies for row 0, and rotates them for row 1.
 
-*One kernel for all key sizes.* `keys` is always 15 round keys, as `round_keys` lays them out.
+*One kernel for all key sizes.* `keys` is always 15 round keys, as `_expand` lays them out.
 """
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,7 +55,7 @@ ROW_0 = np.array([_double(s) | s << 8 | s << 16 | (_double(s) ^ s) << 24 for s i
 def _expand(
     words: list[Any], sub_word: Callable[[Any], Any], rotr: Callable[..., Any]
 ) -> list[Any]:
-    """Section 5.2's key expansion, for the host's integers or for a kernel's words."""
+    """Section 5.2's key expansion, with the caller's operations on words."""
     length = len(words)
     rounds = length + 6
     count, constant, word = 4 * (rounds + 1), 1, words[-1]
@@ -73,16 +72,6 @@ def _expand(
     middle = [rotr(word, 16) for word in words[4:-4]]
     unused = [0] * 4 * (LAST - rounds)
     return words[:4] + middle + unused + words[-4:]
-
-
-def round_keys(key: bytes) -> tuple[RoundKeys, int]:
-    """The kernels' `keys` and `rounds` arguments, worked out on the host."""
-    words = _expand(
-        list(struct.unpack(f"<{len(key) // 4}I", key)),
-        sub_word=lambda word: int.from_bytes(word.to_bytes(4).translate(SBOX)),
-        rotr=lambda word, bits: (word >> bits | word << 32 - bits) & 0xFFFFFFFF,
-    )
-    return tuple(np.array(words, np.uint32)), len(key) // 4 + 6
 
 
 @device_function
@@ -159,7 +148,7 @@ def _expand_words(tables: Table, lane: Word, key: list[Word]) -> list[Word]:
 
 @device_function
 def expand_key(tables: Any, lane: int, key: Any, rounds: int) -> Any:
-    """As `round_keys`, in every lane's registers. `key` is padded to eight words."""
+    """The round keys, in every lane's registers. `key` is padded to eight words."""
     if rounds == 10:
         return _expand_words(tables, lane, key[:4])
     if rounds == 12:

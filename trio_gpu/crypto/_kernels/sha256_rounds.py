@@ -25,9 +25,8 @@ K = tuple(_cube_root(p << 96) & _MASK for p in _PRIMES)
 INITIAL_STATE = tuple(math.isqrt(p << 64) & _MASK for p in _PRIMES[:8])
 
 
-# The caller says how words rotate and add, so that this one text gives both the kernels'
-# straight-line code and the host's preparation of an HMAC key. In each sum the term that is ready
-# last comes last, which shortens the chain of instructions that wait for each other.
+# The caller says how words rotate and add, since kernels differ in that. In each sum the term that
+# is ready last comes last, which shortens the chain of instructions that wait for each other.
 Operation = Callable[..., Any]
 
 
@@ -62,13 +61,3 @@ def compress(
     """The state after one more block."""
     variables = rounds(state, schedule(block, rotr, add), rotr, add)
     return [add(old, new) for old, new in zip(state, variables, strict=True)]
-
-
-def state_after(block: bytes) -> list[int]:
-    """The state after a message's first block, worked out on the host."""
-    return compress(
-        INITIAL_STATE,
-        [int.from_bytes(block[n : n + 4], "big") for n in range(0, BLOCK_BYTES, 4)],
-        rotr=lambda word, bits: (word >> bits | word << 32 - bits) & _MASK,
-        add=lambda *terms: sum(terms) & _MASK,
-    )
