@@ -1,20 +1,23 @@
 """The order in which work gets in, what counts against its bounds, and what it costs."""
 
+import hashlib
 import threading
 
 import numpy as np
 import pytest
 import trio
+import trio.testing
 from numba import cuda
 from support.cards import H100, on_cards
 from support.common import HANG, ONE, bump, until, until_waiting, warm_counter
 from support.kernels import copy
 
-from trio_gpu import BrokenGpuError, open_gpu_executor
+from trio_gpu import BrokenGpuError, crypto, open_gpu_executor
 from trio_gpu._backends import records
 from trio_gpu._compilers import kernel_for
 from trio_gpu._core import limits
 from trio_gpu._ops import staged
+from trio_gpu._runtime import staging
 from trio_gpu.testing import hold
 
 
@@ -220,3 +223,20 @@ async def test_a_fault_that_is_met_on_behalf_of_a_task_in_the_line_reaches_them_
                 for _ in range(3):
                     nursery.start_soon(wait_in_line)
     assert len(raised) == 3 and set(raised) <= {BrokenGpuError, trio.Cancelled}
+
+
+@pytest.mark.parametrize("spare", [64, 256, 512])
+async def test_an_op_that_takes_staging_twice_is_not_stopped_by_its_own(gpu, monkeypatch, spare):
+    """It would give the first piece back, be woken by that, and so spin until the stream moved."""
+
+    async def digest():
+        assert await crypto.sha256(gpu, b"abc") == hashlib.sha256(b"abc").digest()
+
+    await digest()
+    monkeypatch.setattr(staging, "SHARE", 4096 + spare)
+    async with trio.open_nursery() as nursery:
+        with hold(gpu):
+            await gpu.to_device(np.zeros(4096, np.uint8))
+            nursery.start_soon(digest)
+            await trio.testing.wait_all_tasks_blocked()
+            assert gpu.statistics().tasks_waiting == 1

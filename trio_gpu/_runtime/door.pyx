@@ -210,6 +210,8 @@ cdef class Door:
         op, operand, awaited = entry
         if self.timer is not None:
             self.timer.attribute_to(task)
+        staging = self.stream.staging
+        staging.begin_op()
         try:
             if self.room() > 0:
                 return outcome.Value(self.add(op, operand, awaited, False))
@@ -219,6 +221,7 @@ cdef class Door:
         except BaseException as error:
             return outcome.Error(error)
         finally:
+            staging.end_op()
             if self.timer is not None:
                 self.timer.attribute_to(None)
 

@@ -32,16 +32,27 @@ class Staging:
         self._promised = 0
         #: How many tasks the last sync released, and how many bytes arenas have taken since.
         self._callers, self._taken = 1, 0
+        self._is_admitted = False
 
     def is_short(self) -> bool:
         return self._account.used + self._promised >= SHARE
+
+    def begin_op(self) -> None:
+        """If there is room now, the op gets all that it asks for until `end_op`.
+
+        Refused because of its own first piece, it would give that back and be tried again at once.
+        """
+        self._is_admitted = not self.is_short()
+
+    def end_op(self) -> None:
+        self._is_admitted = False
 
     def watch_releases(self) -> None:
         self._account.when_released(self._wake)
 
     def take_nowait(self, nbytes: int) -> Block:
         """Raises `NoStaging` if the share is used up, and `NotReady` if the pool must grow."""
-        if self._account.used + self._promised >= SHARE:
+        if self._account.used + self._promised >= SHARE and not self._is_admitted:
             raise NoStaging(_NOT_AT_HAND)
         if (block := self._allocator.take_nowait(nbytes, self._account)) is None:
             raise NotReady(_NOT_AT_HAND)
