@@ -157,7 +157,8 @@ class Executor:
         """Whether something will happen without any task's doing."""
         if self._workers.running or self._device.lock.locked:
             return True
-        if self._workers.copies_are_moving():
+        # Only a hold keeps a copy from ending, though a thread may take a moment to see to it.
+        if (self._workers.copying and not self._device.holds) or self._workers.copies_are_moving():
             return True
         try:
             return any(stream.is_running() for stream in self._streams)
