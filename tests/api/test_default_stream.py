@@ -120,6 +120,8 @@ async def test_an_export_that_is_dropped_is_not_reused_while_they_read_it(gpu, l
 
 async def test_an_allocation_waits_for_the_default_stream_to_be_done_with_an_export(small):
     x, y = await small.empty(512, np.int64), cuda.device_array(512, np.int64)
+    slow_fill[1, 1](y, 0, 1)  # compiling leaves the arguments in a cycle
+    copy[2, 256](y, y)
     for value in 1, 2:
         slow_fill[1, 1](x, value, 4 * SLOW)
         copy[2, 256](y, x)

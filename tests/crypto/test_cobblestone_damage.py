@@ -146,10 +146,13 @@ async def test_a_cancelled_failure_releases_nothing(gpu, secrets, home):
 @pytest.mark.usefixtures("pieces")
 async def test_key_material_and_nonces_are_wiped_however_encryption_ends(gpu, secrets):
     await warm_up(gpu)
+    made_by_cancelled_calls = 0
     for step in steps():
+        before = len(secrets)
         if not await cancelled_at(step, partial(CIPHER.encrypt, gpu, PLAIN)):
             break
-    assert len(secrets) > 6
+        made_by_cancelled_calls += len(secrets) - before
+    assert made_by_cancelled_calls
     for array in secrets:
         assert not any(await contents(gpu, array))
 
