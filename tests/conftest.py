@@ -1,5 +1,7 @@
 """Fixtures that several folders share."""
 
+import signal
+
 import numpy as np
 import pytest
 import trio
@@ -10,6 +12,10 @@ import trio_gpu
 from trio_gpu.testing._busy import KeepBusy
 
 pytest_plugins = ["support.cards"]
+
+# A shell's background jobs ignore Ctrl-C, and so would the programs that the tests send it to.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
