@@ -1,6 +1,5 @@
 """What a process boundary costs a call, and what it gains a model that is bound by Python."""
 
-import gc
 import importlib.util
 import multiprocessing
 import tempfile
@@ -122,11 +121,7 @@ async def eager_minilm(gpu, report, models, quick):
                 "one replica": partial(batched, replicas.call, replicas.capacity),
                 "the requests' Python alone": partial(batched, look_up, replicas.capacity),
             }
-            gc.freeze()
-            try:
-                rates = await take_turns(ways, 1 if quick else 3)
-            finally:
-                gc.unfreeze()
+            rates = await take_turns(ways, 1 if quick else 3)
     for way, rate in rates.items():
         report.add(f"eager MiniLM, {way}", rate, "texts/s")
     for way, target in (("run_sync", None), ("one replica", 0.9)):
