@@ -10,7 +10,7 @@ from ._api.event import GpuEvent
 from ._api.executor import open_gpu_executor
 from ._arrays.device_array import DeviceArray
 from ._backends.interface import DeviceInfo
-from ._compilers import row_stack as _row_stack
+from ._compilers.numba_cuda import row_stack as _row_stack
 from ._errors import GpuMemoryError, NoGpuError, OverloadedError
 from ._ops.graph import Graph
 from ._replicas.api import Replicas, ReplicaStatistics, open_replicas

@@ -208,7 +208,6 @@ async def test_bad_input_is_refused_and_the_executor_goes_on(gpu):
         (TypeError, "to_host", lambda: bool(x)),
         (TypeError, "to_host", lambda: pickle.dumps(x)),
         (IndexError, "1-d DeviceArray cannot be indexed by 2", lambda: x[0, 1]),
-        (TypeError, "indexed by", lambda: x[0, 1]),
         (IndexError, "only one", lambda: x[..., ...]),
         (TypeError, "indexed by", lambda: x[[0, 1]]),
         (TypeError, "indexed by", lambda: x[np.array([1])]),

@@ -17,7 +17,7 @@ from support.records import launch_record
 import trio_gpu
 from trio_gpu._backends import records
 from trio_gpu._backends.records import command
-from trio_gpu._core.parameters import Part
+from trio_gpu._compilers.parameters import Part
 
 SIZE = 4096
 

@@ -12,7 +12,7 @@ from support.common import environment
 
 from trio_gpu import crypto
 from trio_gpu._backends import discovery
-from trio_gpu._cli import demo, job, main, progress, reference
+from trio_gpu._cli import demo, job, main, reference
 from trio_gpu.testing import inject_fault
 
 COMMAND = [sys.executable, "-m", "trio_gpu"]
@@ -148,7 +148,7 @@ async def test_progress_moves_while_it_waits(terminal, shown, monkeypatch, autoj
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    async with progress.working("Busy"):
+    async with demo.working("Busy"):
         await trio.sleep(2.5)
     assert shown in stream.getvalue()
 

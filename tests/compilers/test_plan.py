@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from trio_gpu._backends import records
 from trio_gpu._backends.interface import Function
 from trio_gpu._compilers.interface import Kernel
+from trio_gpu._compilers.parameters import ExceptionReport, Parameter, Part
 from trio_gpu._compilers.plan import LaunchPlan
 from trio_gpu._core.commands import CommandBuffer
-from trio_gpu._core.parameters import ExceptionReport, Parameter, Part
 from trio_gpu._ops.binding import add_launch, bind
 
 CONFIG = records.LaunchConfig((2, 3, 4), (5, 6, 7), 48)

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from trio_gpu._core.batch_estimates import MARGIN, REMEMBERED, BatchTimes
 from trio_gpu._core.batch_queue import BatchQueue, Entry
-from trio_gpu._core.batch_times import MARGIN, REMEMBERED, BatchTimes
 
 
 def estimate(*batches):

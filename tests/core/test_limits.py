@@ -19,8 +19,8 @@ def fill(limits):
 
 def test_the_first_streams_go_deep_and_many_more_still_get_some_room():
     limits = Limits()
-    assert fill(limits) == DEEP and not limits.is_crowded()
-    assert fill(limits) == DEEP_TOTAL - DEEP and limits.is_crowded()
+    assert fill(limits) == DEEP and not limits.is_congested()
+    assert fill(limits) == DEEP_TOTAL - DEEP and limits.is_congested()
     assert fill(limits) == SHALLOW and limits.in_flight < CHANNEL
     while not limits.is_full():
         assert 0 < fill(limits) <= SHALLOW

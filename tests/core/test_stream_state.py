@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from trio_gpu._backends import records
 from trio_gpu._backends.interface import DeviceFault, Refusal
 from trio_gpu._core import limits
-from trio_gpu._core.holds import Hold, is_held
+from trio_gpu._core.dependencies import Hold, is_held
 from trio_gpu._core.stream_state import Obstacle, Status
 from trio_gpu._errors import GpuMemoryError
 

@@ -96,7 +96,7 @@ async def start_in_order(nursery, *calls):
 
 async def lend(gpu):
     await gpu.run_sync(len, "")
-    gpu._stream.loans.share()  # as that call does on a GPU
+    gpu._stream.external.share()  # as that call does on a GPU
 
 
 @pytest.mark.parametrize("home", HOMES)

@@ -24,7 +24,7 @@ from trio_gpu._backends.cpu.stream import CpuStreamPool
 from trio_gpu._core import limits
 from trio_gpu._ops import sharing, staged
 from trio_gpu._runtime import staging, stream
-from trio_gpu._runtime.door import Door
+from trio_gpu._runtime.enqueuer import Enqueuer
 
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 #: Seconds after which a program counts as hung. The first one compiles a kernel.
@@ -185,7 +185,7 @@ def programs(*, faults):
     )
 
 
-class _EasilyCrowdedDoor(Door):
+class _EagerlyBatchingEnqueuer(Enqueuer):
     """Two tasks make a crowd, whose ops are batched and given to the submitting thread."""
 
     def expect(self, tasks):
@@ -281,8 +281,8 @@ async def _load_the_shared_kernels(device):
 
 async def _main(program, device, patch):
     broken = False
-    if program.cramped and stream.Door is Door:
-        patch.setattr(stream, "Door", _EasilyCrowdedDoor)
+    if program.cramped and stream.Enqueuer is Enqueuer:
+        patch.setattr(stream, "Enqueuer", _EagerlyBatchingEnqueuer)
     try:
         async with trio_gpu.open_gpu_executor(device, memory_limit=program.memory_limit) as gpu:
             world = World(gpu, program.memory_limit, program.fault_at, program.cramped)

@@ -26,9 +26,9 @@ from trio_gpu._ops import run, sharing, staged, transfer
 from trio_gpu._ops.call_table import FIRST_ENTRY, CallTable
 from trio_gpu._runtime import allocator, claims, stream, waits
 from trio_gpu._runtime.allocator import Allocator
-from trio_gpu._runtime.door import Door
+from trio_gpu._runtime.bridge import start_thread
+from trio_gpu._runtime.enqueuer import Enqueuer
 from trio_gpu._runtime.errors import Health
-from trio_gpu._runtime.loops import start_thread
 from trio_gpu._runtime.staging import Staging
 from trio_gpu._runtime.waits import Waits
 from trio_gpu._runtime.workers import Workers
@@ -301,18 +301,18 @@ def shared_calls_all_get_the_first_reply(patch):
 
 @noticed_as("wrong values")
 def line_is_served_from_its_end(patch):
-    def join_line(original, door, *args):
-        waiting = original(door, *args)
-        door.line.move_to_end(trio.lowlevel.current_task(), last=False)
+    def join_line(original, enqueuer, *args):
+        waiting = original(enqueuer, *args)
+        enqueuer.line.move_to_end(trio.lowlevel.current_task(), last=False)
         return waiting
 
-    override(patch, stream, Door, "join_line", join_line)
+    override(patch, stream, Enqueuer, "join_line", join_line)
 
 
 @noticed_as("cancelled call wrote")
 def cancelled_copy_is_left_running(patch):
     async def settle(stream, threaded):
-        stream.attend()
+        stream.schedule()
         return False
 
     patch.setattr(staged, "stop_unless_begun", lambda copies: True)

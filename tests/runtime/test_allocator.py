@@ -172,7 +172,7 @@ async def test_a_request_outwaits_one_long_kernel(small, monkeypatch, holder):
             for _ in range(4):
                 await wait_all_tasks_blocked()
                 now[0] += requests.PATIENCE
-                small._stream.resources.roster.notify_progress()
+                small._stream.resources.scheduler.notify_progress()
             assert small.statistics().tasks_waiting == 2
 
 
@@ -204,7 +204,7 @@ async def test_a_request_outwaits_a_holder_that_waits_for_a_thread(
         await until_waiting(small, 1)
         for look in range(looks + 1):
             if look:  # as when another task's job ends
-                small._stream.resources.roster.notify_progress()
+                small._stream.resources.scheduler.notify_progress()
             for _ in range(3):
                 await trio.lowlevel.checkpoint()
             now[0] += 2 * requests.PATIENCE

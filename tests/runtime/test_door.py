@@ -90,14 +90,14 @@ async def test_a_call_in_the_line_goes_before_a_later_launch_nowait(gpu, log, wa
         "zeros": lambda: gpu.zeros(4, np.int64),
         "replay": lambda: gpu.replay(graph),
     }[way]
-    door = gpu._stream.door
+    enqueuer = gpu._stream.enqueuer
     async with trio.open_nursery() as nursery:
         with hold(gpu):
             chain(gpu, log, 20)
             nursery.start_soon(call)
-            await until(lambda: door.line or not nursery.child_tasks)
+            await until(lambda: enqueuer.line or not nursery.child_tasks)
             chain(gpu, log, 20, 2)
-            assert not door.line
+            assert not enqueuer.line
     found = await notes(gpu, log)
     assert found == sorted(found) and len(found) == 40 + (way in ("launch", "run", "replay"))
 
@@ -211,7 +211,7 @@ async def test_a_fault_that_is_met_on_behalf_of_a_task_in_the_line_reaches_them_
     async def wait_in_line():
         with trio.CancelScope(shield=shield), trio.fail_after(HANG):
             try:
-                await gpu._stream.door.join_line(meet_a_fault, None, False)
+                await gpu._stream.enqueuer.join_line(meet_a_fault, None, False)
             except BaseException as error:
                 raised.append(type(error))
                 raise

@@ -58,7 +58,7 @@ async def test_a_kernels_report_is_read_before_its_waiters_go_whoever_polls():
                 fork = await fork_block.__aenter__()
                 library.follow(gpu, fork)
                 gpu._stream.state.buffer.checks.append(raised)
-                submission = gpu._stream.door.record()
+                submission = gpu._stream.enqueuer.record()
             with trio.CancelScope(shield=True):
                 try:
                     await gpu._stream.waits.reach(submission)

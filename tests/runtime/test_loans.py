@@ -71,7 +71,7 @@ async def test_a_lone_call_on_an_idle_stream_is_ordered_with_no_event(device, tm
             await gpu.run_sync(device.log.append, "called")
             assert device.log == ["called", WAIT]
         assert gpu.statistics().checkpoints == gpu.statistics().syncs == 3
-        assert not gpu._stream.state.has_work() and not gpu._stream.resources.roster.busy
+        assert not gpu._stream.state.has_work() and not gpu._stream.resources.scheduler.busy
     assert len(spans_of(trace(timeline, tmp_path), "sync")) >= 3
 
 

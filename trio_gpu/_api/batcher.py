@@ -31,8 +31,8 @@ from .._core.batch_queue import Batch, BatchQueue, Entry
 from .._errors import OverloadedError, logger
 from .._runtime.scopes import plain_nursery
 from .._runtime.tracer import note_batch
-from . import batch_errors
-from .batch_submitters import AsyncioSubmitter, Submitter, TrioSubmitter
+from . import batch_answers
+from .batch_answers import AsyncioSubmitter, Submitter, TrioSubmitter
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -246,7 +246,7 @@ class Batcher(Generic[Item, Result]):
         try:
             return await self._call_unprotected(items)
         except BaseException as error:
-            if batch_errors.stops_the_batcher(error):
+            if batch_answers.stops_the_batcher(error):
                 raise
             if isinstance(error, Exception):
                 note_unawaited(error, items, "an item")
@@ -257,7 +257,7 @@ class Batcher(Generic[Item, Result]):
     @trio.lowlevel.disable_ki_protection
     async def _call_unprotected(self, items: list[Item]) -> list[Any]:
         count = len(items)  # the function may change its list
-        return batch_errors.checked_results(await self._async_fn(items), count)
+        return batch_answers.checked_results(await self._async_fn(items), count)
 
     def _finish(self, batch: Batch[Submitter[Item]], results: list[Any] | BaseException) -> None:
         now, size = trio.current_time(), len(batch.entries)
@@ -270,7 +270,7 @@ class Batcher(Generic[Item, Result]):
         if isinstance(results, BaseException):
             self._fail(batch, results)
         else:
-            batch_errors.clear_locals(each for each in results if isinstance(each, BaseException))
+            batch_answers.clear_locals(each for each in results if isinstance(each, BaseException))
             self._answer(batch, results)
         if count := self._answered - answered_before:
             self._queue.expect_back(batch, count, now)
@@ -279,19 +279,19 @@ class Batcher(Generic[Item, Result]):
             try:
                 self._on_batch(BatchReport(size, batch.weight, queued, now - batch.start, error))
             except BaseException as mishap:
-                if batch_errors.stops_the_batcher(mishap):
+                if batch_answers.stops_the_batcher(mishap):
                     raise
                 logger.exception("on_batch raised an error, and the batcher goes on")
 
     def _fail(self, batch: Batch[Submitter[Item]], error: BaseException) -> None:
-        batch_errors.clear_locals([error])
+        batch_answers.clear_locals([error])
         size = len(batch.entries)
         waiting = [entry for entry in batch.entries if entry in self._running]
         if not waiting:
             logger.error(
                 "a batch of %d failed after all of its submitters had left, with %s",
                 size,
-                batch_errors.without_text(error),
+                batch_answers.without_text(error),
             )
         elif self._split_on_error and size > 1:
             kind = type(error).__name__
@@ -303,7 +303,7 @@ class Batcher(Generic[Item, Result]):
             middle = len(waiting) // 2
             self._halves += waiting[:middle], waiting[middle:]
         else:
-            self._answer(batch, batch_errors.failures(error, size))
+            self._answer(batch, batch_answers.failures(error, size))
 
     def _answer(self, batch: Batch[Submitter[Item]], results: Sequence[Any]) -> None:
         for entry, result in zip(batch.entries, results, strict=True):

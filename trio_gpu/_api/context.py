@@ -23,10 +23,10 @@ from .._core.blocks import Account
 from .._core.stream_state import Status
 from .._ops import copy, events, files, run, run_sync, thread_settings
 from .._ops.binding import add_launch, bind
-from .._ops.errors import clear_frames, leaving
 from .._ops.graph import Graph, build, replay
 from .._ops.launch import prepare
 from .._runtime.capture import Capture, refuse
+from .._runtime.errors import clear_frames, leaving
 from .._runtime.executor import Executor
 from .._runtime.queueing import OpQueue
 from .._runtime.stream import Stream
@@ -93,8 +93,8 @@ class GpuContext:
         stream = self._stream
         if stream.state.status is not Status.OPEN:
             raise stream.refusal()
-        before, numba_stream = stream.handle, stream.loans.hand_out()
-        if stream.loans.for_libraries and stream.handle != before:
+        before, numba_stream = stream.handle, stream.external.hand_out()
+        if stream.external.for_libraries and stream.handle != before:
             thread_settings.move_libraries(stream, before)
         return numba_stream
 
@@ -308,7 +308,7 @@ class GpuContext:
         stream = self._stream
         stream.check()
         return GpuEvent(
-            stream, stream.door.record(events.new_submission(stream, timing=bool(timing)))
+            stream, stream.enqueuer.record(events.new_submission(stream, timing=bool(timing)))
         )
 
     @enable_ki_protection

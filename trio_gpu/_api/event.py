@@ -8,10 +8,9 @@ from trio.lowlevel import enable_ki_protection
 
 from .._arrays.mistakes import check_awaited
 from .._backends.interface import DeviceFault
-from .._core.submission import Submission
+from .._core.commands import Submission
 from .._ops import events
-from .._ops.errors import leaving
-from .._runtime.errors import BrokenGpuError
+from .._runtime.errors import BrokenGpuError, leaving
 from .._runtime.stream import Stream
 
 

@@ -12,8 +12,8 @@ from trio.lowlevel import enable_ki_protection, in_trio_task
 from .._arrays.mistakes import whole_number
 from .._core.blocks import Account
 from .._ops import events
-from .._ops.errors import leaving
 from .._runtime import reservations
+from .._runtime.errors import leaving
 from .._runtime.scopes import wait_at_exit
 from .._runtime.stream import Stream
 

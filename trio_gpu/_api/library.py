@@ -32,10 +32,9 @@ from .._errors import GpuMemoryError
 from .._ops import copy, events, launch, sharing
 from .._ops.arguments import wrong_device
 from .._ops.call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
-from .._ops.errors import leaving
 from .._ops.launch import Call
 from .._ops.sharing import Answer, SharedKernel
-from .._runtime.errors import BrokenGpuError
+from .._runtime.errors import BrokenGpuError, leaving
 from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
 from .context import GpuContext

@@ -12,11 +12,10 @@ import numpy as np
 import numpy.typing as npt
 
 from .._core.device_state import DeviceState
-from . import exports, indexing
-from .dtypes import unshared
-from .gaps import may_hide_fields
+from . import exports
+from .dtypes import may_hide_fields, unshared
 from .layout import Layout, layout_of
-from .shapes import dimensions, parse_dtype
+from .shapes import dimensions, parse_dtype, places, select
 
 _Index = SupportsIndex | slice | EllipsisType | None
 
@@ -112,10 +111,10 @@ class DeviceArray:
         layout = self._layout
         if type(index) is slice and index.step is None and layout.shape:
             # A run of rows is always contiguous, and is by far the commonest view.
-            rows = indexing.places(index, layout.shape[0])
+            rows = places(index, layout.shape[0])
             offset, shape = rows.start * layout.strides[0], (len(rows), *layout.shape[1:])
         else:
-            offset, shape = indexing.select(layout, index)
+            offset, shape = select(layout, index)
         return self._view(offset, shape, layout.dtype)
 
     def reshape(self, *shape: Any) -> DeviceArray:

@@ -11,8 +11,8 @@ import numpy as np
 from numba import cuda
 
 from .._core.blocks import Block
+from .._core.dependencies import is_held
 from .._core.device_state import DeviceState
-from .._core.holds import is_held
 from .._core.stream_state import StreamState
 from . import dlpack, dtypes
 from .layout import Layout

@@ -15,8 +15,15 @@ import numpy.typing as npt
 
 from .._core.blocks import Block
 from .._core.device_state import DeviceState
-from . import conversion, gaps, imports
-from .dtypes import check_no_objects, typestr, unshared
+from . import conversion, imports
+from .dtypes import (
+    check_no_objects,
+    hidden_fields_error,
+    may_hide_fields,
+    typestr,
+    unshared,
+    without_gaps,
+)
 from .exports import Lender
 from .layout import Layout, item_of
 from .mistakes import not_data
@@ -47,7 +54,7 @@ def share_memory(first: HostArray, second: HostArray) -> bool:
     try:
         if not np.may_share_memory(first, second):
             return False
-        pairs = itertools.product(gaps.without_gaps(first), gaps.without_gaps(second))
+        pairs = itertools.product(without_gaps(first), without_gaps(second))
         return any(np.shares_memory(a, b, max_work=_MOST_WORK) for a, b in pairs)
     except np.exceptions.TooHardError:
         return True
@@ -155,8 +162,8 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
         raise ValueError("out is read-only: pass a writable NumPy array or a bytearray")
     if not array.flags.forc:
         check_items_apart(array)
-    if any_dtype and array.dtype.names and gaps.may_hide_fields(array.dtype, _whole(array).dtype):
-        raise gaps.hidden_fields_error()
+    if any_dtype and array.dtype.names and may_hide_fields(array.dtype, _whole(array).dtype):
+        raise hidden_fields_error()
     # An object that converts by copying gives other memory each time that it is asked.
     if array is not out and array.size and not is_bytes_like(out):
         again = as_array(out, "out", any_dtype=any_dtype)

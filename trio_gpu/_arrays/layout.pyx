@@ -9,8 +9,7 @@ cimport numpy as np
 
 import numpy
 
-from .dtypes import check_dtype, particulars, stands_for, unshared
-from .gaps import field_ranges, has_gaps
+from .dtypes import check_dtype, field_ranges, has_gaps, particulars, stands_for, unshared
 
 
 cdef extern from "numpy/arrayobject.h":

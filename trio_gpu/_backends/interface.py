@@ -200,19 +200,15 @@ class Backend(ABC):
     def new_event(self, timing: bool) -> int:
         """An event that can be recorded again and again. It is never 0, and never freed. Quick."""
 
-    def record_if_busy(self, event: int, stream: int) -> bool:
-        """Record an event on any library's stream, and say so, if that has work. Quick.
+    def record_on(self, event: int, stream: int, *, only_if_busy: bool = False) -> bool:
+        """Record an event on any library's stream, and return whether it was recorded. Quick.
 
-        Never raises: after a fault, no stream has work.
+        A stream that is being captured gets none. Never raises: after a fault, it returns False.
         """
         raise NotImplementedError
 
-    def record_on(self, event: int, stream: int) -> bool:
-        """As `record_if_busy`, but also if the stream is idle."""
-        raise NotImplementedError
-
     def has_reached(self, event: int) -> bool:
-        """For an event of those two. Quick. Never raises."""
+        """For an event that `record_on` has recorded. Quick. Never raises."""
         raise NotImplementedError
 
     @abstractmethod

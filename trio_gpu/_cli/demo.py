@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 
+import trio
+
 from .. import GpuContext, Timeline, _timeline, open_gpu_executor
 from .._backends import discovery
+from .._runtime.scopes import plain_nursery
 from .._timeline import text
-from .._timeline.labels import seconds
+from .._timeline.layout import seconds
 from .._timeline.spans import Section
-from .crowd import MESSAGE_BYTES, TASKS, Crowd
-from .job import WAYS, Job, Way
-from .progress import working
+from .job import MESSAGE_BYTES, TASKS, WAYS, Job, SmallCalls, Way
 
 _RUNS = 15
 
@@ -36,7 +40,7 @@ async def show(device: str | None, timeline_path: Path | None) -> None:
 
     async with open_gpu_executor(device, abandon_on_cancel=True) as gpu:
         print(f"Device: {gpu.device.name}")
-        job, crowd = await Job.create(gpu), Crowd()
+        job, small_calls = await Job.create(gpu), SmallCalls()
         print(
             f"Job:    AES-128-CTR of {_size(job.plaintext.nbytes)} on the device, and SHA-256 of "
             f"{_size(len(job.message))} from the host",
@@ -45,10 +49,10 @@ async def show(device: str | None, timeline_path: Path | None) -> None:
         async with working("Compiling the kernels, unless they are cached"):
             await job.aes_task(gpu)
             await job.sha256_task(gpu)
-            await crowd.run(gpu)
+            await small_calls.run(gpu)
         figures = {name: await _measure(gpu, job, way) for name, way in WAYS.items()}
-        crowded = await _medians(gpu, partial(crowd.run, gpu))
-        crowd.check()
+        shared = await _medians(gpu, partial(small_calls.run, gpu))
+        small_calls.check()
 
     # Recording slows each call, so the lanes come from runs of their own.
     timeline = Timeline()
@@ -64,8 +68,8 @@ async def show(device: str | None, timeline_path: Path | None) -> None:
     for name, row in figures.items():
         print(f"{name:40}{row.checkpoints:12}{row.syncs:12}{seconds(row.seconds):>11}")
     print(
-        f"\nA crowd: {TASKS} tasks that each encrypt or hash {_size(MESSAGE_BYTES)}.\n"
-        f"{_counts(crowded)} and {crowded.launches} launches, in {seconds(crowded.seconds)}."
+        f"\nSmall calls: {TASKS} tasks that each encrypt or hash {_size(MESSAGE_BYTES)}.\n"
+        f"{_counts(shared)} and {shared.launches} launches, in {seconds(shared.seconds)}."
     )
     print(
         f"\nEach is the median of {_RUNS} warm runs. The results are correct: SHA-256 by hashlib,"
@@ -122,3 +126,28 @@ def _counts(figures: _Figures) -> str:
 
 def _size(nbytes: int) -> str:
     return f"{nbytes >> 20} MiB" if nbytes >= 1 << 20 else f"{nbytes >> 10} KiB"
+
+
+@asynccontextmanager
+async def working(what: str) -> AsyncIterator[None]:
+    """A spinner on a terminal, and a dot a second in a log. Both need the loop to be free."""
+    terminal, start = sys.stderr.isatty(), trio.current_time()
+
+    async def animate() -> None:
+        for frame in itertools.cycle("|/-\\"):
+            await trio.sleep(0.1 if terminal else 1)
+            _say(f"{frame}\b" if terminal else ".")
+
+    _say(f"{what} ... " if terminal else f"{what} ...")
+    try:
+        async with plain_nursery() as nursery:
+            nursery.start_soon(animate)
+            yield
+            nursery.cancel_scope.cancel()
+        _say(f"{'' if terminal else ' '}{trio.current_time() - start:.1f} s")
+    finally:
+        _say(" \n" if terminal else "\n")
+
+
+def _say(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)

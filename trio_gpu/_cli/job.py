@@ -1,4 +1,8 @@
-"""The main job, an AES-CTR task and a SHA-256 task, and the three ways to run it."""
+"""The demo's two jobs, with checks of their results.
+
+`Job` is an AES-CTR task and a SHA-256 task, which can be run in three `WAYS`. `SmallCalls` is many
+tasks that each encrypt or hash a small message, and so share their launches.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import functools
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 import numpy as np
@@ -23,6 +28,8 @@ CIPHER_BLOCK = bytes.fromhex("874d6191b620e3261bef6864990db6ce")
 #: keeps a single thread busy, and AES the whole device.
 _SIZES = {"cuda": (512 << 20, 32 << 10), "cpu": (256 << 10, 512 << 10)}
 _SAMPLES = 32
+
+TASKS, MESSAGE_BYTES = 256, 1024
 
 
 class WrongResult(Exception):
@@ -105,3 +112,31 @@ WAYS: dict[str, Way] = {
     "Coalesced: gather(a, b)": _coalesced,
     "Overlapped: gather(a, b, overlap=True)": _overlapped,
 }
+
+
+class SmallCalls:
+    """Half of the tasks encrypt, each under a key of its own, and the others hash."""
+
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        self._keys = [random.bytes(16) for _ in range(TASKS // 2)]
+        self._messages = [random.bytes(MESSAGE_BYTES) for _ in range(TASKS // 2)]
+        crypto, pairs = load_crypto(), zip(self._keys, self._messages, strict=True)
+        self._calls: list[Callable[[GpuContext], Awaitable[bytes]]] = [
+            *(partial(crypto.aes_ctr, key=k, counter=bytes(16), data=m) for k, m in pairs),
+            *(partial(crypto.sha256, data=message) for message in self._messages),
+        ]
+        self._results: tuple[bytes, ...] = ()
+
+    async def run(self, gpu: GpuContext) -> None:
+        self._results = await gpu.gather(*self._calls)
+
+    def check(self) -> None:
+        ciphertexts, digests = self._results[: TASKS // 2], self._results[TASKS // 2 :]
+        if list(digests) != [hashlib.sha256(message).digest() for message in self._messages]:
+            raise WrongResult("SHA-256 in a shared launch differs from hashlib's")
+        last_counter = (MESSAGE_BYTES // 16 - 1).to_bytes(16)
+        for key, message, ciphertext in zip(self._keys, self._messages, ciphertexts, strict=True):
+            stream = reference.encrypt_block(key, last_counter)
+            if ciphertext[-16:] != reference.xor(message[-16:], stream):
+                raise WrongResult("AES-CTR in a shared launch is wrong")

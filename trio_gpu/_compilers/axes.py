@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._core.parameters import Axes
 from . import writes
+from .parameters import Axes
 
 #: PTX's special registers. With an "n", one is a size and not a position.
 _SPECIAL = re.compile(r"(?:%|\.sreg\.)(n?)(?:tid|ctaid|clusterid)\.([xyz])\b")

@@ -18,8 +18,8 @@ from .._arrays.dtypes import NARROW_FLOAT_TYPES
 from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.parameters import Axes, Parameter
 from .interface import Kernel, Load, RecordOf, TupleOf, require_gpu
+from .parameters import Axes, Parameter
 from .plan import LaunchPlan
 
 if TYPE_CHECKING:

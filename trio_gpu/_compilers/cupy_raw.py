@@ -21,10 +21,10 @@ from cupy._core import core, raw
 from cupy.cuda import compiler
 
 from .._core.device_state import DeviceState
-from .._core.parameters import Axes
 from . import axes, ptx
 from .c_abi import CKernel
 from .interface import Kernel
+from .parameters import Axes
 from .releases import BY_HAND, ReleaseCheck
 
 #: Ways to index that the source does not show: in a header, or through a copy of a whole position.

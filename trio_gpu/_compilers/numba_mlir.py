@@ -32,12 +32,11 @@ from .._arrays.exports import numba_item_type
 from .._arrays.layout import ArrayType
 from .._backends.records import LaunchConfig
 from .._core.device_state import DeviceState
-from .._core.parameters import Axes, ExceptionReport
 from . import axes, ptx
 from .interface import Adapted, EnumOf, Kernel, Load, RecordOf, TupleOf
 from .mlir_twins import Twins
 from .numba_cuda import NumbaKernel, abi
-from .parameters import Parameters
+from .parameters import Axes, ExceptionReport, Parameters
 from .plan import LaunchPlan
 from .releases import ReleaseCheck
 

@@ -4,8 +4,8 @@ from typing import final
 
 from .._backends.interface import Function
 from .._backends.records import LaunchConfig
-from .._core.parameters import Axes, ExceptionReport, Parameter
-from .._core.submission import Submission
+from .._core.commands import Submission
+from .parameters import Axes, ExceptionReport, Parameter
 
 @final
 class LaunchPlan:

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.parameters import Axes, Parameter, Part
 from . import axes
+from .parameters import Axes, Parameter, Part
 from .writes import traced_back
 
 _TOKENS = re.compile(

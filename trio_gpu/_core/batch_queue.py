@@ -18,12 +18,12 @@ those who arrive meanwhile no time either.
 An item with no deadline is never passed over. A deadline is read once, but may be put off later. An
 item that is still here after its deadline therefore counts as having none.
 
-Some timeouts cannot be seen, and are learnt from those who leave (`batch_departures.py`). While
+Some timeouts cannot be seen, and are learnt from those who leave (`Departures`). While
 many do, the newest items go first, since they are the likeliest to last. But an item that has
 outlasted those timeouts goes before them, so one that really has no deadline is not starved.
 
 A batch that is not full may also wait a moment for the submitters that have just been answered, if
-they have been coming straight back (`batch_returns.py`).
+they have been coming straight back (`Returns`).
 
 Adding or removing an item takes constant time, and passing it over takes logarithmic time, once.
 """
@@ -36,9 +36,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from .batch_departures import Departures
-from .batch_returns import Returns
-from .batch_times import SPREAD, BatchTimes, Estimate
+from .batch_estimates import SPREAD, BatchTimes, Departures, Estimate, Returns
 
 T = TypeVar("T")
 

@@ -11,11 +11,10 @@ from .._backends import discovery
 from .._backends.interface import Backend, StartThread
 from .._native import copies
 from .blocks import Block
+from .dependencies import Hold
 from .driver_lock import DriverLock
 from .dropped_exports import DroppedExports
-from .events import EventPool
-from .holds import Hold
-from .markers import Marker
+from .events import EventPool, Marker
 from .poller import EventPoller
 from .pool import Pool
 from .stream_state import StreamState

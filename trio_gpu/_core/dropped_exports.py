@@ -16,7 +16,7 @@ from .._backends.interface import DeviceFault
 from .._errors import GpuMemoryError
 from .blocks import Block
 from .driver_lock import DriverLock
-from .markers import Marker
+from .events import Marker
 
 #: Each marker is one more operation in streams that may be standing still, and must not fill them.
 _MOST_MARKERS = 16

@@ -1,6 +1,8 @@
-"""The driver's events, kept for reuse."""
+"""The driver's events: a pool for reusing them, and markers of other libraries' work."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from .._backends.interface import Backend
 
@@ -18,3 +20,44 @@ class EventPool:
             return self._idle.pop()
         except IndexError:
             return self._backend.new_event(self.timing)
+
+
+class Marker:
+    """The work that some streams have at this moment. They may be any library's. Quick.
+
+    An event on the default stream makes every blocking stream wait for all the others. So that
+    stream gets its event last, once the other streams' work has ended, and only if it is busy then.
+    """
+
+    def __init__(self, backend: Backend, events: EventPool, streams: Iterable[int]) -> None:
+        self._backend, self._events = backend, events
+        self._pending: list[int] = []
+        self._last: int | None = None
+        for stream in streams:
+            if stream == backend.default_stream:
+                self._last = stream
+            else:
+                self._mark(stream)
+
+    def _mark(self, stream: int) -> None:
+        self._pending.append(self._events.take())
+        if not self._backend.record_on(self._pending[-1], stream, only_if_busy=True):
+            self._events.give_back(self._pending.pop())
+
+    def events_reached(self) -> bool:
+        """Whether all that it has marked so far has ended. It marks nothing more."""
+        while self._pending and self._backend.has_reached(self._pending[-1]):
+            self._events.give_back(self._pending.pop())
+        return not self._pending
+
+    def reached(self) -> bool:
+        if not self.events_reached():
+            return False
+        if self._last is not None:
+            self._mark(self._last)
+            self._last = None
+        return not self._pending
+
+    def __del__(self) -> None:
+        for event in self._pending:
+            self._events.give_back(event)

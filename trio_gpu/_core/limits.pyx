@@ -28,7 +28,7 @@ cdef class Limits:
             return DEEP - queued
         return min(SHALLOW - queued, TOTAL - self.in_flight)
 
-    def is_crowded(self):
+    def is_congested(self):
         """Whether one stream's work is costing the others room."""
         return self.in_flight >= DEEP_TOTAL
 

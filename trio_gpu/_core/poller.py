@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._backends.interface import StartThread
-from .submission import Submission
+from .commands import Submission
 
 #: Called from the poller's thread. It also tells one stream's watch from another's.
 Report = Callable[[], None]

@@ -1,6 +1,5 @@
-from .commands cimport CommandBuffer
+from .commands cimport CommandBuffer, Submission
 from .limits cimport Limits
-from .submission cimport Submission
 
 
 cdef class StreamState:

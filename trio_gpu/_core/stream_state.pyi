@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from typing_extensions import disjoint_base
 
 from .._backends.interface import BackendStream
-from .commands import CommandBuffer
+from .commands import CommandBuffer, Submission
 from .dependencies import Callback, Dependency, Timer
 from .driver_lock import DriverLock
 from .events import EventPool
 from .limits import Limits
-from .submission import Submission
 
 class Status(enum.IntEnum):
     OPEN = 1

@@ -206,7 +206,7 @@ cdef class StreamState:
         if submission.number != self.sealed or not self.buffer.is_empty() or self.shared:
             return False
         # The record is not counted, so it must not be what fills the stream.
-        return not (self.lock.locked or self.limits.is_crowded())
+        return not (self.lock.locked or self.limits.is_congested())
 
     def notify(self, eventfd):
         """Have 1 added to it when the work so far has ended. Says whether that was arranged."""

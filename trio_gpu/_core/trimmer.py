@@ -19,7 +19,7 @@ from .._backends.interface import Backend
 from .._errors import GpuMemoryError, logger
 from .driver_lock import DriverLock
 from .dropped_exports import DroppedExports
-from .markers import Marker
+from .events import Marker
 from .pool import SEGMENT, Pool
 
 #: Seconds between two looks at the pools, and at how many in a row a segment must be unused.

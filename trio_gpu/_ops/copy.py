@@ -1,4 +1,4 @@
-"""Making and moving arrays: what may be given as `data` and as `out`.
+"""Making, filling and moving arrays: what may be given as `data` and as `out`.
 
 New arrays are counted in `account`, so that they draw on a fork's reservation.
 """
@@ -10,14 +10,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from .._arrays import conversion, host, imports
 from .._arrays.device_array import DeviceArray
-from .._arrays.dtypes import stands_for
-from .._arrays.gaps import hidden_fields_error, may_hide_fields
+from .._arrays.dtypes import NARROW_FLOAT_TYPES, hidden_fields_error, may_hide_fields, stands_for
 from .._arrays.host import HostArray
 from .._arrays.layout import Layout, layout_of
 from .._arrays.mistakes import check_awaited
+from .._backends import records
 from .._backends.records import COPY, command
 from .._core.blocks import Account, Block
 from .._core.commands import CommandBuffer
@@ -27,12 +28,14 @@ from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
 from . import strided, transfer
 from .arguments import wrong_device
-from .fill import fill, item_bytes
 from .staged import INLINE, Copies, host_end_of
 
 _BYTE = np.dtype(np.uint8)
 #: Another library's array may be a view of anything, so it counts as a view of bytes.
 _UNKNOWN = layout_of((), _BYTE)
+
+#: The most records in one op, which must fit in a stream that is nearly full.
+_MOST_FILL_RECORDS = 48
 
 
 def mark_secret(device: DeviceState, array: DeviceArray) -> None:
@@ -297,3 +300,62 @@ async def to_host(stream: Stream, account: Account, array: Any, out: Any) -> Hos
     finally:
         stream.claims.release(claim)
     return out if isinstance(out, np.ndarray) else target
+
+
+async def fill(queue: OpQueue, array: DeviceArray, item: bytes) -> None:
+    commands = _fill_records(array._address, array.nbytes, item) if array.nbytes else []
+    for first in range(0, len(commands), _MOST_FILL_RECORDS):
+        await queue.enqueue(
+            add_records, (commands[first : first + _MOST_FILL_RECORDS], (array._block,))
+        )
+
+
+def _fill_records(address: int, nbytes: int, item: bytes) -> list[bytes]:
+    for width in (1, 2, 4):
+        if item == item[:width] * (len(item) // width) and not address % width:
+            return [records.fill(address, item[:width], nbytes // width)]
+    # No driver call repeats a longer pattern: write one item, and double it until all is full.
+    width = 1 if (address | len(item)) % 4 else 4
+    offsets = range(0, len(item), width)
+    commands = [records.fill(address + at, item[at : at + width], 1) for at in offsets]
+    filled = len(item)
+    while filled < nbytes:
+        more = min(filled, nbytes - filled)
+        commands.append(records.command(records.COPY, address + filled, address, more))
+        filled *= 2
+    return commands
+
+
+def item_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
+    """An array of floats rounds a number to its precision. No other change is allowed."""
+    item, is_narrow = np.zeros((), dtype), type(value) in NARROW_FLOAT_TYPES
+    try:
+        if dtype.kind in "biu":
+            if value != int(value) or (dtype.kind == "b" and value not in (0, 1)):
+                raise ValueError
+            item[...] = int(value)
+        elif dtype.type in NARROW_FLOAT_TYPES:
+            # Which casts count as the same kind differs between the versions of ml_dtypes.
+            item[...] = wide = np.frombuffer(item_bytes(value, np.dtype(np.float64)))[0]
+            # Those that have no infinity, no zero or no sign give NaN for what they cannot hold.
+            if np.isnan(item) != np.isnan(wide):
+                raise ValueError
+        else:
+            np.copyto(item, float(value) if is_narrow else value, casting="same_kind")
+            if not _is_kept(np.asarray(value), item):
+                raise ValueError
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"{value!r} is not a {dtype} value, so it cannot fill `out`") from None
+    return item.tobytes()
+
+
+def _is_kept(given: npt.NDArray[Any], item: npt.NDArray[Any]) -> bool:
+    """Within one kind, NumPy cuts times and text short and wraps the integers of a record."""
+    if given.dtype == item.dtype or item.dtype.kind in "fc":
+        return True
+    if given.dtype.names and item.dtype.names:
+        fields = zip(given.dtype.names, item.dtype.names, strict=True)
+        return all(_is_kept(given[theirs], item[ours]) for theirs, ours in fields)
+    if item.dtype.kind in "SU":
+        return bool((given.astype(item.dtype.kind) == item).all())
+    return item.astype(given.dtype).tobytes() == np.broadcast_to(given, item.shape).tobytes()

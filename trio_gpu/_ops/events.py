@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from .._core.submission import Submission
+from .._core.commands import Submission
 from .._errors import GpuMemoryError
 from .._runtime.stream import Stream
 
 
 def new_submission(stream: Stream, *, timing: bool = False) -> Submission:
-    """For `Door.record`."""
+    """For `Enqueuer.record`."""
     device = stream.device
     submission = Submission(stream.state.stream, device.timing_events if timing else device.events)
     if not stream.lock.locked:
@@ -25,12 +25,12 @@ def wait_event(stream: Stream, leader: Stream, submission: Submission) -> None:
         return
     if leader.resources.health.fault is not None:
         raise leader.resources.health.broken()
-    stream.door.wait_for(submission)
+    stream.enqueuer.wait_for(submission)
     buffer = stream.state.buffer
     buffer.add_leader(leader.state, submission.number)
     if leader.resources is stream.resources:
         # By then, its memory can come back too.
-        buffer.callbacks.append(partial(stream.resources.roster.retire_ended, leader))
+        buffer.callbacks.append(partial(stream.resources.scheduler.retire_ended, leader))
 
 
 def follow(stream: Stream, leader: Stream) -> None:
@@ -39,7 +39,7 @@ def follow(stream: Stream, leader: Stream) -> None:
     if leader.finished.is_set():
         return
     if state.shared or not state.buffer.is_empty():
-        wait_event(stream, leader, leader.door.record())
+        wait_event(stream, leader, leader.enqueuer.record())
     elif state.submissions:
         wait_event(stream, leader, state.submissions[-1])
 

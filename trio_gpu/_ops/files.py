@@ -27,9 +27,8 @@ from .._arrays.layout import layout_of
 from .._arrays.mistakes import check_awaited, whole_number
 from .._backends import records
 from .._core.blocks import Account, Block
-from .._core.commands import CommandBuffer
+from .._core.commands import CommandBuffer, Submission
 from .._core.dependencies import Gate
-from .._core.submission import Submission
 from .._native.copies import HostCopy
 from .._runtime.queueing import add_records
 from .._runtime.scopes import Uninterrupted, wait_at_exit

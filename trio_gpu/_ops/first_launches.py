@@ -8,9 +8,9 @@ from typing import Any
 
 from .._backends import records
 from .._backends.interface import DeviceFault, Refusal
+from .._compilers.parameters import ExceptionReport
 from .._core.blocks import Block
 from .._core.commands import CommandBuffer
-from .._core.parameters import ExceptionReport
 from .._errors import GpuMemoryError
 from .._runtime.errors import NotReady
 from .._runtime.queueing import OpQueue
@@ -53,14 +53,14 @@ def add_with_report(queue: OpQueue, call: Call) -> None:
     assert isinstance(queue, Stream)  # a capture has no staging, and has said so
     with plan.report_lock:
         if plan.last_reporter is not None and not plan.last_reporter.done:
-            queue.door.wait_for(plan.last_reporter)
+            queue.enqueuer.wait_for(plan.last_reporter)
         buffer = queue.state.buffer
         buffer.records.append(records.fill(report.fields[0], bytes(4), 1))
         call.encode(queue, buffer)
         for place, field in enumerate(report.fields):
             buffer.records.append(records.download(copy.address + 4 * place, field, 4))
         buffer.checks.append(partial(_check_report, plan.name, report, copy))
-        plan.take_turn(queue.door.record())
+        plan.take_turn(queue.enqueuer.record())
 
 
 def _check_report(name: str, report: ExceptionReport, copy: Block) -> None:

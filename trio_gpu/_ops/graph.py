@@ -52,7 +52,7 @@ async def build(stream: Stream, captured: CommandBuffer, producers: set[int]) ->
     if others := producers - {DEFAULT_STREAM}:
         for producer in others:
             await stream.enqueue(follow_producer, (producer, frozenset(captured.retained)))
-        await stream.waits.reach(stream.door.record())
+        await stream.waits.reach(stream.enqueuer.record())
     stream.check()
     device, workers, work = stream.device, stream.resources.workers, b"".join(captured.records)
     built = await growth.make(device, workers, partial(device.backend.build_graph, work))

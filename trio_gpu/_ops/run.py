@@ -74,7 +74,7 @@ async def _copy_and_launch(
         await _enqueue(stream, call, False)
         if awaited and plan.report is not None:
             stream.check()
-            await stream.waits.reach(stream.door.record())
+            await stream.waits.reach(stream.enqueuer.record())
         if awaited:
             await transfer.carry_out(stream, Copies([], down, True, memory, memory.address))
     finally:

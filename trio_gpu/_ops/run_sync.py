@@ -71,7 +71,7 @@ class _Call(Call, Generic[T]):
         stream, fn = self.stream, self.fn
         handle = stream.handle
         if self.timer is not None:
-            fn = self.timer.timing(fn, handle if stream.loans.for_libraries else None)
+            fn = self.timer.timing(fn, handle if stream.external.for_libraries else None)
         try:
             if stream.was_abandoned:
                 raise stream.refusal()
@@ -113,13 +113,13 @@ async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object])
     if not callable(fn):
         raise TypeError(f"run_sync takes a function and its arguments, not {type(fn).__name__}")
     await _follow_earlier_work(stream, args)
-    loans, handle, call = stream.loans, stream.handle, _Call(stream, fn, args)
-    running = loans.begin_call(call)
+    external, handle, call = stream.external, stream.handle, _Call(stream, fn, args)
+    running = external.begin_call(call)
     try:
         try:
             await running
         finally:
-            loans.end_call(call)
+            external.end_call(call)
             idle = _follow_call(stream, call, handle)
         result = call.take_result()
     except Exception as error:
@@ -134,7 +134,7 @@ async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object])
         if call.error is not None:  # under asyncio, a cancellation takes its place
             cancelled.__cause__ = call.error
         call.clear()
-        loans.orphan_work()
+        external.orphan_work()
         raise
     if idle and not (stream.was_abandoned or call.was_cancelled):
         stream.waits.count_needless_wait()
@@ -144,36 +144,36 @@ async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object])
 
 
 async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
-    bridge, must_wait = stream.bridge, stream.loans.may_have_unfinished_ops()
+    bridge, must_wait = stream.bridge, stream.external.may_have_unfinished_ops()
     if stream.handle is not None:
         while stream.lock.locked:
             await bridge.call(stream.wait_until_unlocked)
         for producer, owner in imports.streams_of_caller(stream.device, args):
             if producer == DEFAULT_STREAM and (
-                not stream.loans.for_libraries
-                or (not must_wait and stream.loans.follow_if_unused(producer))
+                not stream.external.for_libraries
+                or (not must_wait and stream.external.follow_if_unused(producer))
             ):
                 continue
             await bridge.call(stream.enqueue, follow_producer, (producer, imports.Keepsake(owner)))
             must_wait |= producer not in (DEFAULT_STREAM, stream.handle)
     if must_wait:
-        await stream.waits.reach(stream.door.record())
-    if stream.handle is not None and stream.loans.for_libraries:
+        await stream.waits.reach(stream.enqueuer.record())
+    if stream.handle is not None and stream.external.for_libraries:
         while stream.lock.locked:
             await bridge.call(stream.wait_until_unlocked)
         if stream.state.has_work() or not stream.state.shared:
-            stream.loans.share()
+            stream.external.share()
     stream.check()
 
 
 def _follow_call(stream: Stream, call: _Call[Any], handle: int | None) -> bool:
     """Order the stream after the function's work. Says whether all work has ended already."""
-    idle = not (call.left_work or (stream.state.has_work() and stream.loans.has_ops()))
+    idle = not (call.left_work or (stream.state.has_work() and stream.external.has_ops()))
     if not idle:
         used = [] if handle is None else [DEFAULT_STREAM]
         if handle is not None and handle != stream.handle:  # `gpu.stream` was read meanwhile
             used.append(handle)
-        idle = stream.loans.follow_call(call.in_use(), used)
+        idle = stream.external.follow_call(call.in_use(), used)
     if call.timer is not None:
         call.timer.finish(None if idle else stream.state.buffer.callbacks)
     return idle
@@ -202,5 +202,5 @@ async def _wait(stream: Stream, idle: bool) -> None:
             stream.waits.count_needless_wait()
             await stream.bridge.checkpoint_if_cancelled()
     except BaseException:
-        stream.loans.orphan_work()
+        stream.external.orphan_work()
         raise

@@ -210,7 +210,7 @@ def join(stream: Stream, buffer: CommandBuffer, call: Call) -> Place:
             group.stop = len(buffer.records)
             return place
     if table.count == table.capacity or len(buffer.mirrored) >= _MOST_ARENAS:
-        stream.door.record()
+        stream.enqueuer.record()
     return place
 
 
@@ -221,7 +221,7 @@ def _begin(
     kernel, located, room, spare = call[:4]
     # Ordered work cannot wait for company if work that is queued by hand may come next.
     company = stream.waits.has_waiters() and (
-        located is None or not stream.loans.is_in_other_hands()
+        located is None or not stream.external.others_may_enqueue()
     )
     capacity = CAPACITY if company else 1
     try:

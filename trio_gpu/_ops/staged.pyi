@@ -2,11 +2,10 @@ from typing import final
 
 from .._arrays.host import HostArray
 from .._core.blocks import Account, Block
-from .._core.commands import CommandBuffer
+from .._core.commands import CommandBuffer, Submission
 from .._core.dependencies import Gate
 from .._core.device_state import DeviceState
 from .._core.stream_state import StreamState
-from .._core.submission import Submission
 from .._native.copies import HostCopy
 from .._native.views import HostView
 from .._runtime.queueing import OpQueue

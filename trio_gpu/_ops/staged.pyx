@@ -215,8 +215,8 @@ cpdef tuple close_gate(stream):
     the driver on demand, as an export needs. So later calls wait until its caller opens the gate.
     """
     gate = Gate()
-    stream.door.wait_for(gate)
-    return gate, stream.door.record()
+    stream.enqueuer.wait_for(gate)
+    return gate, stream.enqueuer.record()
 
 
 def start_uploads(queue, buffer, Copies copies not None):

@@ -9,7 +9,7 @@ import numpy as np
 from numba import cuda
 
 from .._arrays.device_array import DeviceArray
-from .._arrays.gaps import without_gaps
+from .._arrays.dtypes import without_gaps
 from .._arrays.host import HostArray, array_at
 from .._arrays.imports import Foreign
 from .._arrays.layout import Layout, layout_of

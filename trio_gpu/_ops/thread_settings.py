@@ -134,9 +134,9 @@ def _use_stream(stream: Stream, handle: int | None) -> None:
 
 
 def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object]) -> T:
-    handle, is_lent = stream.handle, stream.loans.for_libraries
+    handle, uses_our_stream = stream.handle, stream.external.for_libraries
     if handle is not None:
-        _use_stream(stream, handle if is_lent else None)
+        _use_stream(stream, handle if uses_our_stream else None)
     torch = _imported("torch")
     try:
         if torch is None:
@@ -145,7 +145,7 @@ def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object])
         with torch._C._InferenceMode(False):  # which turns grad mode on too
             return fn(*args)
     finally:
-        if handle is not None and is_lent:
+        if handle is not None and uses_our_stream:
             _use_stream(stream, None)  # the thread's next call may be for another device
         # The function may have been the first to import it. Before 2.4, it lacks these calls.
         torch = _imported("torch")

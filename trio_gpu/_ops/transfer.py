@@ -9,8 +9,8 @@ from typing import Any
 import trio
 
 from .._core.blocks import Account
+from .._core.commands import Submission
 from .._core.dependencies import Gate
-from .._core.submission import Submission
 from .._native.copies import HostCopy
 from .._runtime import parking
 from .._runtime.capture import as_stream
@@ -69,7 +69,7 @@ async def _enqueue(
 async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object) -> None:
     stream = as_stream(queue)
     try:
-        if stream.loans.is_in_other_hands():
+        if stream.external.others_may_enqueue():
             # Every call on it waits until the driver has its work, and would so wait for this copy.
             await _enqueue(stream, copies, start_uploads, copies, True)
             await stream.resources.workers.wait_for_copies(
@@ -84,7 +84,7 @@ async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], opera
         elif copies.awaited:
             await stream.waits.synchronize()
         else:
-            stream.door.submit()
+            stream.enqueuer.submit()
         await stream.resources.workers.wait_for_copies(threaded)
     except BaseException as error:
         if copies.uploads is None:
@@ -113,7 +113,7 @@ async def through_gate(
     await stream.counters.count_wait(stream.resources.workers.wait_for_copies(threaded))
     gate.open()
     if not stream.was_abandoned:
-        stream.door.submit()
+        stream.enqueuer.submit()
     if awaited:
         stream.counters.checkpoints += 1
         await stream.waits.traced(stream.waits.reach(end))
@@ -122,7 +122,7 @@ async def through_gate(
 async def settle(stream: Stream, threaded: Sequence[HostCopy]) -> bool:
     """Wait for them whatever happens. Says whether all of them copied everything."""
     if not stream.finished.is_set():
-        stream.attend()  # the wait that was to submit them has been called off
+        stream.schedule()  # the wait that was to submit them has been called off
     wait = partial(stream.resources.workers.wait_for_copies, threaded)
     await wait_at_exit(wait, None, abandon=False)
     outcomes = [copy.finish() for copy in threaded]
@@ -155,4 +155,4 @@ async def follow_copies_to(queue: OpQueue, ends: Sequence[HostEnd]) -> None:
             stream = as_stream(queue)
             if stream.state.shared or stream.state.uses(end.pinned):
                 stream.check()
-                return await stream.waits.reach(stream.door.record())
+                return await stream.waits.reach(stream.enqueuer.record())

@@ -18,9 +18,9 @@ from .._backends import discovery
 from .._backends.cpu.backend import CpuBackend
 from .._backends.cuda import driver
 from .._backends.interface import DeviceInfo
+from .._runtime.bridge import start_thread
 from .._runtime.errors import BrokenGpuError
 from .._runtime.executor import Executor
-from .._runtime.loops import start_thread
 from .channel import Channel, Kind, Message, Packet
 from .devices import Device
 from .packing import describe, pack, pack_error, unpack

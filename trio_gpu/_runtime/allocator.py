@@ -25,7 +25,7 @@ from . import growth, parking
 from .errors import Health
 from .requests import GRACE_ROUNDS, Line, Request
 from .reservations import Reservations
-from .roster import Roster
+from .scheduler import Scheduler
 from .workers import Workers
 
 #: Starts one of the executor's own tasks.
@@ -45,13 +45,13 @@ class Allocator:
         limit: int | None,
         *,
         device: DeviceState,
-        roster: Roster,
+        scheduler: Scheduler,
         workers: Workers,
         health: Health,
         spawn: Spawn,
     ) -> None:
         self._name, self._pool, self._spares = name, pool, pool.spares
-        self._device, self._roster, self._workers = device, roster, workers
+        self._device, self._scheduler, self._workers = device, scheduler, workers
         self._health, self._spawn = health, spawn
         self._limited = limit is not None and limit < pool.memory.capacity
         self._limit = limit if limit is not None and self._limited else pool.memory.capacity
@@ -98,7 +98,7 @@ class Allocator:
     def release(self, account: Account) -> None:
         self._reservations.close(account)
         self._set_bound()
-        self._roster.notify_progress()
+        self._scheduler.notify_progress()
 
     async def _wait(self, request: Request) -> Any:
         if request.nbytes > self._limit:
@@ -113,14 +113,14 @@ class Allocator:
         if self._serving is None:
             self._serving = trio.CancelScope(shield=True)
             self._spawn(self._serve)
-        self._roster.notify_progress()
+        self._scheduler.notify_progress()
         try:
             await parking.park(request.waiter)
             return request.collect()
         finally:
             self._reservations.unblock(blocked)
             self._leave(request)
-            self._roster.notify_progress()
+            self._scheduler.notify_progress()
 
     def _line_of(self, request: Request) -> Line:
         return self._reservers if request.strict else self._allocations
@@ -229,10 +229,10 @@ class Allocator:
     @enable_ki_protection
     async def _serve(self) -> None:
         assert self._serving is not None
-        self._roster.start_reclaiming()
+        self._scheduler.start_reclaiming()
         try:
             with self._serving:
-                self._roster.reap()
+                self._scheduler.reap()
                 idle_rounds = 0
                 while self.waiting:
                     if await self._serve_one(idle=idle_rounds >= GRACE_ROUNDS, last_chance=False):
@@ -243,11 +243,11 @@ class Allocator:
             self._health.fail(error)
         finally:
             self._serving = None
-            self._roster.stop_reclaiming()
+            self._scheduler.stop_reclaiming()
 
     async def _serve_one(self, *, idle: bool, last_chance: bool) -> bool:
         """Says whether it did anything. If not, it did not yield either."""
-        self.account.when_released(self._roster.notify_from_thread)
+        self.account.when_released(self._scheduler.notify_from_thread)
         self._device.exports.release()
         for request, passing in self._candidates(idle=idle):
             if self._grant(request, passing):
@@ -288,12 +288,12 @@ class Allocator:
                 reclaim()
             await self._workers.start(partial(time.sleep, _PAUSE)).result()
         else:
-            await self._roster.wait_for_progress()
+            await self._scheduler.wait_for_progress()
         return idle_rounds
 
     def _is_busy(self) -> bool:
         workers, locked = self._workers, self._device.lock.locked
-        return bool(self._roster.busy or workers.running or workers.copying or locked)
+        return bool(self._scheduler.busy or workers.running or workers.copying or locked)
 
     async def _give_up(self, request: Request) -> None:
         """Another library or executor may have given memory back while we waited."""
@@ -306,7 +306,7 @@ class Allocator:
         """Other executors' streams that have work, if it is the driver that lacks room."""
         if not any(request.driver_lacks for request in heads):
             return []
-        ours = {stream.state for stream in self._roster.busy}
+        ours = {stream.state for stream in self._scheduler.busy}
         others = [s for s in self._device.streams.copy() if s not in ours and s.has_work()]
         # Work that has ended is let go of by its own loop, which may have stopped for good.
         if any(request.has_waited_long() for request in heads):
@@ -317,7 +317,7 @@ class Allocator:
         """Counts no further than `enough`. With `others`, any executor's memory will do."""
         blocks: set[Block] = set()
         total = 0
-        streams = chain((stream.state for stream in self._roster.busy), others or ())
+        streams = chain((stream.state for stream in self._scheduler.busy), others or ())
         retained = (used for stream in streams for used in stream.retained())
         for block in chain(self._device.exports.blocks(), retained):
             if total >= enough:
@@ -329,7 +329,7 @@ class Allocator:
         return total
 
     def _mark_work(self) -> Callable[[], bool]:
-        marks = [(stream.state, stream.state.sealed) for stream in self._roster.busy]
+        marks = [(stream.state, stream.state.sealed) for stream in self._scheduler.busy]
         calls = self._workers.running.copy()
         return lambda: (
             all(state.completed >= number for state, number in marks)

@@ -1,4 +1,7 @@
-"""How a call gets from its caller's task to Trio. See `trio_gpu._asyncio` for the whole picture."""
+"""How calls reach a Trio run: from the tasks of an asyncio loop, and from other threads.
+
+See `trio_gpu._asyncio` for the whole picture of the first.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,6 @@ from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import trio
 from trio.lowlevel import Abort, RunVar, Task, current_task, in_trio_task
-
-from .loops import call_soon
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -72,3 +73,18 @@ class Bridge:
 
 
 of_this_run = RunVar("trio_gpu bridge", Bridge())
+
+
+def call_soon(token: trio.lowlevel.TrioToken, fn: Callable[..., object], *args: object) -> bool:
+    """Says whether the run was still there."""
+    try:
+        token.run_sync_soon(fn, *args)
+    except (trio.RunFinishedError, OSError):
+        # A run that a signal handler's exception ended has just closed its wake-up socket.
+        return False
+    return True
+
+
+def start_thread(fn: Callable[[], None], name: str) -> None:
+    """The layers below know nothing of Trio, and get at its cache of threads through this."""
+    trio.lowlevel.start_thread_soon(fn, lambda result: None, name)

@@ -29,7 +29,7 @@ def as_stream(queue: OpQueue) -> Stream:
     return queue
 
 
-class _Entrance:
+class _CapturingCalls:
     """It always has room."""
 
     def __init__(self, capture: Capture, parent: OpQueue) -> None:
@@ -59,7 +59,7 @@ class _Entrance:
 class Capture(OpQueue):
     def __init__(self, parent: OpQueue) -> None:
         super().__init__(parent.resources, parent.name, Counters())  # its launches are not yet made
-        self._use(_Entrance(self, parent))
+        self._use(_CapturingCalls(self, parent))
         self._parent = parent
         self.buffer = CommandBuffer()
         #: The streams that made the other libraries' arrays among its arguments.

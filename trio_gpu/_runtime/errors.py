@@ -1,15 +1,22 @@
-"""What a call raises when it cannot go ahead, now or ever."""
+"""What a call raises when it cannot go ahead, and the clean-up that every error passes through."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from traceback import walk_tb
 
 import trio
+from trio.lowlevel import in_trio_task
 
 from .._backends.interface import DeviceFault
 from .._errors import logger
+from .bridge import Bridge
+
+_OUR_FRAMES = frozenset(
+    f"{__name__.partition('.')[0]}.{name}" for name in ("_ops", "_runtime", "_core")
+)
 
 
 class BrokenGpuError(trio.BrokenResourceError):
@@ -85,3 +92,21 @@ def _broken(message: str, cause: BaseException | None) -> BrokenGpuError:
     error = BrokenGpuError(message)
     error.__cause__ = cause
     return error
+
+
+def clear_frames(error: BaseException) -> None:
+    """The caller may keep the error, or be handling it, while it needs the memory in our frames."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__package__") in _OUR_FRAMES:
+            frame.clear()
+
+
+async def leaving(error: BaseException, bridge: Bridge) -> None:
+    """Every error passes here on its way out of an async call."""
+    clear_frames(error)
+    if isinstance(error, BrokenGpuError):
+        # The fault has cancelled the executor's body, so only shielded calls see it as an error.
+        # asyncio's body is cancelled some rounds later, and must not keep those from happening.
+        await (bridge.checkpoint_if_cancelled() if in_trio_task() else bridge.checkpoint())
+    elif isinstance(error, RuntimeError):
+        bridge.check()  # which says more than the call's first checkpoint did

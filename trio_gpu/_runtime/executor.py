@@ -20,11 +20,10 @@ from .._core.pool import SEGMENT
 from .._core.stream_state import StreamState
 from . import claims, growth
 from .allocator import Allocator
-from .bridge import Bridge
+from .bridge import Bridge, start_thread
 from .errors import BrokenGpuError, Health
-from .loops import start_thread
 from .resources import Counters, Resources
-from .roster import Roster
+from .scheduler import Scheduler
 from .stream import Stream
 from .tracer import Tracer
 from .workers import Workers
@@ -36,8 +35,8 @@ _warned = False
 
 # A block's destructor calls these, and that layer knows nothing of Trio.
 enable_ki_protection(DeviceState.defer_free)
-enable_ki_protection(Roster.notify_from_thread)
-enable_ki_protection(Roster.from_thread)
+enable_ki_protection(Scheduler.notify_from_thread)
+enable_ki_protection(Scheduler.from_thread)
 
 
 class KernelName(str):
@@ -71,12 +70,12 @@ class Executor:
         stream_pool.check()
         self.health = health = Health(self._describe, self._break)
         limits = Limits()
-        self._roster = roster = Roster(device, limits)
-        self._workers = workers = Workers(device, health, roster.notify_progress)
+        self._scheduler = scheduler = Scheduler(device, limits)
+        self._workers = workers = Workers(device, health, scheduler.notify_progress)
         allocator = partial(
             Allocator,
             device=device,
-            roster=roster,
+            scheduler=scheduler,
             workers=workers,
             health=health,
             spawn=self._spawn,
@@ -91,7 +90,7 @@ class Executor:
             stream_pool=stream_pool,
             health=health,
             limits=limits,
-            roster=roster,
+            scheduler=scheduler,
             workers=workers,
             memory=memory,
             memory_limit=memory_limit,
@@ -120,29 +119,29 @@ class Executor:
 
     @enable_ki_protection
     async def _serve(self) -> None:
-        device, roster = self._device, self._roster
-        reclaim = partial(roster.from_thread, self._reap)
-        device.lock.listeners.add(roster.notify_from_thread)
+        device, scheduler = self._device, self._scheduler
+        reclaim = partial(scheduler.from_thread, self._reap)
+        device.lock.listeners.add(scheduler.notify_from_thread)
         device.reclaimers.add(reclaim)
         try:
             with trio.CancelScope(shield=True):
                 while not self.health.left:
                     try:
-                        again = roster.step()
+                        again = scheduler.step()
                         if device.dropped and device.discard_dropped():
                             self._workers.start(device.backend.tidy, exclusive=True, key="tidy")
                     except Exception as error:
                         self.health.fail(error)  # whatever it cannot handle breaks the executor
                         continue
-                    await (cancel_shielded_checkpoint() if again else roster.sleep())
+                    await (cancel_shielded_checkpoint() if again else scheduler.sleep())
         finally:
-            device.lock.listeners.remove(roster.notify_from_thread)
+            device.lock.listeners.remove(scheduler.notify_from_thread)
             device.reclaimers.remove(reclaim)
 
     def _reap(self) -> None:
         """Another executor is short of memory."""
         try:
-            self._roster.reap()
+            self._scheduler.reap()
         except Exception as error:
             self.health.fail(error)
 
@@ -194,12 +193,12 @@ class Executor:
     def _closed(self, stream: Stream) -> None:
         self._streams.remove(stream)
         self._release(stream)
-        self._roster.notify_progress()
+        self._scheduler.notify_progress()
 
     def _release(self, stream: Stream) -> None:
         """Once it is idle for good. Any thread may call this."""
         state = stream.state
-        stream.loans.close()
+        stream.external.close()
         self._device.streams.discard(state)
         self._device.shared_streams.discard(state)
         state.close()
@@ -216,7 +215,7 @@ class Executor:
                     kernels.add(self._device.function_names[work.function])
         message = f"the device has failed: {error}. Kernels in flight: "
         message += ", ".join(sorted(kernels)) or "none of ours"
-        if any(s.loans.handed_out or s.loans.was_lent for s in self._streams):
+        if any(s.external.handed_out or s.external.has_had_calls for s in self._streams):
             message += ", and any that were launched by hand or in run_sync"
         return message
 
@@ -232,7 +231,7 @@ class Executor:
         self._workers.stop_copies()
         for allocator in self._allocators:
             allocator.refuse_all()
-        self._roster.notify_progress()
+        self._scheduler.notify_progress()
         if streams:
             self._workers.start(partial(self._outlast, streams, self.health.fault is not None))
 
@@ -243,7 +242,7 @@ class Executor:
             else:
                 stream.state.seal()
         while streams:
-            for stream in [s for s in streams if _carry_on(s.state) and not s.loans.calls]:
+            for stream in [s for s in streams if _carry_on(s.state) and not s.external.calls]:
                 streams.remove(stream)
                 self._release(stream)
             time.sleep(_PAUSE * bool(streams))
@@ -254,7 +253,7 @@ class Executor:
         for stream in list(self._streams):
             stream.close()
         while self._streams or self._workers.running or self._workers.copying:
-            await self._roster.wait_for_progress()
+            await self._scheduler.wait_for_progress()
 
     async def give_memory_back(self) -> None:
         """The process's last executor leaves the pools no more than the next will want at once."""
@@ -268,7 +267,7 @@ class Executor:
         device = self._device
         if device.backend.freeing_waits and device.would_deadlock():
             raise RuntimeError("freeing memory would wait for the hold for ever: trim after it")
-        self._roster.reap()
+        self._scheduler.reap()
         device.exports.release()
 
         def trim() -> None:
@@ -291,7 +290,7 @@ class Executor:
         self._draining = True
         self.health.leave()
         self._abandon()
-        self._roster.wake()
+        self._scheduler.wake()
 
 
 def _carry_on(state: StreamState) -> bool:

@@ -28,8 +28,8 @@ def add_records(
     buffer.retained.update(operand[1])
 
 
-class Entrance(Protocol):
-    """The calls of a queue that never wait. A stream's are those of its `Door`."""
+class NowaitCalls(Protocol):
+    """The calls of a queue that never wait. A stream's are those of its `Enqueuer`."""
 
     def check(self) -> None:
         """Raise unless it takes calls, from this thread."""
@@ -66,11 +66,11 @@ class OpQueue(ABC):
         self.lock, self.claims, self.counters = resources.device.lock, resources.claims, counters
         self.bridge = resources.bridge
 
-    def _use(self, entrance: Entrance) -> None:
+    def _use(self, calls: NowaitCalls) -> None:
         """Its calls become this queue's own, with no Python in between."""
-        self.check, self.announce = entrance.check, entrance.announce
-        self.enqueue_nowait, self.enqueue_now = entrance.enqueue_nowait, entrance.enqueue_now
-        self.add_first_launch = entrance.add_first_launch
+        self.check, self.announce = calls.check, calls.announce
+        self.enqueue_nowait, self.enqueue_now = calls.enqueue_nowait, calls.enqueue_now
+        self.add_first_launch = calls.add_first_launch
 
     @property
     @abstractmethod

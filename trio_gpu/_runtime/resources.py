@@ -13,7 +13,7 @@ from .allocator import Allocator
 from .bridge import Bridge
 from .claims import Claims
 from .errors import Health
-from .roster import Roster
+from .scheduler import Scheduler
 from .tracer import Tracer
 from .workers import Workers
 
@@ -42,7 +42,7 @@ class Resources:
     stream_pool: StreamPool
     health: Health
     limits: Limits
-    roster: Roster
+    scheduler: Scheduler
     workers: Workers
     memory: Allocator
     memory_limit: int | None

@@ -1,4 +1,4 @@
-"""`Stream`: the life of one context's work, from the door by which it enters until it has ended.
+"""`Stream`: one context's work, from the moment that it is enqueued until it has ended.
 
 The background task calls `step` while anything about the stream is unsettled.
 """
@@ -13,16 +13,15 @@ import trio
 
 from .._backends.interface import BackendStream, DeviceFault
 from .._core.blocks import Account, Block
-from .._core.commands import CommandBuffer
-from .._core.holds import is_held
+from .._core.commands import CommandBuffer, Submission
+from .._core.dependencies import is_held
 from .._core.stream_state import Obstacle, Status, StreamState
-from .._core.submission import Submission
-from .door import Door
+from .enqueuer import Enqueuer
 from .errors import BrokenGpuError, NoRoom, other_thread
-from .loans import Loans
+from .external import ExternalWork
 from .queueing import Op, Operand, OpQueue, Result
 from .resources import Resources
-from .roster import WAKE_BATCH
+from .scheduler import WAKE_BATCH
 from .staging import Staging
 from .tracer import StreamTimer
 from .waits import TracedWaits, Waits
@@ -43,19 +42,23 @@ class Stream(OpQueue):
         for_libraries: bool,
     ) -> None:
         super().__init__(resources, name, resources.counters)
-        device, tracer, self._roster = resources.device, resources.tracer, resources.roster
+        device, tracer, self._scheduler = resources.device, resources.tracer, resources.scheduler
         self.priority, self._on_close = priority, on_close
-        self.attend = partial(self._roster.attend, self)
-        wake = partial(self._roster.from_thread, self.attend)
+        self.schedule = partial(self._scheduler.schedule, self)
+        wake = partial(self._scheduler.from_thread, self.schedule)
         timer = None if tracer is None else StreamTimer(tracer, device, name)
         self.state = state = StreamState(
             backend_stream, device.events, device.lock, resources.limits, wake, timer
         )
-        self.door = door = Door(self, state, resources, timer)
-        self._use(door)
+        self.enqueuer = enqueuer = Enqueuer(self, state, resources, timer)
+        self._use(enqueuer)
         self._staging = Staging(resources, state, account, wake)
-        self.waits = (Waits if tracer is None else TracedWaits)(self, door, state, resources, wake)
-        self.loans = Loans(state, door, self.waits, resources, self.attend, for_libraries)
+        self.waits = (Waits if tracer is None else TracedWaits)(
+            self, enqueuer, state, resources, wake
+        )
+        self.external = ExternalWork(
+            state, enqueuer, self.waits, resources, self.schedule, for_libraries
+        )
         self._hand_work_sealed = False
         self.finished = trio.Event()
         self.was_abandoned = False
@@ -77,17 +80,18 @@ class Stream(OpQueue):
         self, op: Op[Operand, Result], operand: Operand, awaited: bool = False
     ) -> Result:
         try:
-            return self.door.enqueue_nowait(op, operand, awaited)
+            return self.enqueuer.enqueue_nowait(op, operand, awaited)
         except NoRoom:
             pass
-        result = await self.door.join_line(op, operand, awaited)
+        result = await self.enqueuer.join_line(op, operand, awaited)
         if awaited:
-            self.door.check()  # it was queued a round ago, and a closed stream takes no more waits
+            # The op was queued a round ago. If the stream has closed since, it takes no more waits.
+            self.enqueuer.check()
         return result
 
     async def wait_until_unlocked(self) -> None:
         while self.lock.locked:
-            await self.door.join_line(lambda *op: None, None, False)
+            await self.enqueuer.join_line(lambda *op: None, None, False)
 
     async def stage(self, nbytes: int) -> Block:
         staging = self._staging
@@ -104,17 +108,17 @@ class Stream(OpQueue):
             buffer.add_stream_wait(stream)
 
     def numba_stream(self) -> Any:
-        return 0 if self.handle is None else self.loans.hand_out()
+        return 0 if self.handle is None else self.external.hand_out()
 
     # Learning of progress.
 
     def expect(self, tasks: int) -> None:
-        self.door.expect(tasks)
+        self.enqueuer.expect(tasks)
         self._staging.expect(tasks)
 
     def poll(self, submission: Submission) -> bool:
         """Says whether it is done, and if it has just ended, lets go of all up to it."""
-        state, door, waits = self.state, self.door, self.waits
+        state, enqueuer, waits = self.state, self.enqueuer, self.waits
         if submission.done or self.was_abandoned:
             return submission.done
         try:
@@ -131,16 +135,16 @@ class Stream(OpQueue):
         if (
             waits.numbers
             or waits.coalescer.waiters
-            or door.obstacle
-            or door.line
-            or door.staging_line
+            or enqueuer.obstacle
+            or enqueuer.line
+            or enqueuer.staging_line
             or state.status is not _OPEN
-            or (self._roster.reclaiming and state.has_work())
+            or (self._scheduler.reclaiming and state.has_work())
         ):
-            self.attend()
+            self.schedule()
         elif not state.has_work():
-            self._roster.mark_idle(self)
-        self._roster.notify_progress()
+            self._scheduler.mark_idle(self)
+        self._scheduler.notify_progress()
         return True
 
     def retire_ended(self) -> None:
@@ -152,10 +156,10 @@ class Stream(OpQueue):
         if self.finished.is_set():
             return
         self.retire_ended()
-        if self.door.obstacle:
-            self.door.submit()
+        if self.enqueuer.obstacle:
+            self.enqueuer.submit()
         elif self.state.has_work() and not self.state.submissions:
-            self.door.record()
+            self.enqueuer.record()
 
     def is_running(self) -> bool:
         """Whether it has work that will end by itself, and that nobody has yet seen end."""
@@ -170,47 +174,47 @@ class Stream(OpQueue):
             return not is_held([state.buffer], streams) and not state.stream.idle()
 
     def tasks_waiting(self) -> int:
-        return self.waits.count() + len(self.door.line) + len(self.door.staging_line)
+        return self.waits.count() + len(self.enqueuer.line) + len(self.enqueuer.staging_line)
 
     # The background task's side.
 
     def step(self) -> bool:
-        state, door, waits, roster = self.state, self.door, self.waits, self._roster
+        state, enqueuer, waits, scheduler = self.state, self.enqueuer, self.waits, self._scheduler
         if self.finished.is_set():
             return False
         while waits.numbers and self.poll(state.pending(waits.numbers[0])):
             pass
         again = bool(waits.coalescer.waiters) and waits.gather()
-        door.submit()
+        enqueuer.submit()
 
         # Read once: if the lock ends meanwhile, the stream must still be stepped again.
         was_locked, short = bool(self.lock.locked), False
-        if door.line or door.staging_line:
+        if enqueuer.line or enqueuer.staging_line:
             self._staging.watch_releases()
-            short = not door.serve(WAKE_BATCH)
-            door.submit()
-        if short or door.obstacle:
-            roster.stall(self, was_locked or door.obstacle is Obstacle.LOCKED)
-            again |= door.obstacle is Obstacle.BUSY
-        if ((short or door.obstacle) and not was_locked) or roster.reclaiming:
+            short = not enqueuer.serve(WAKE_BATCH)
+            enqueuer.submit()
+        if short or enqueuer.obstacle:
+            scheduler.stall(self, was_locked or enqueuer.obstacle is Obstacle.LOCKED)
+            again |= enqueuer.obstacle is Obstacle.BUSY
+        if ((short or enqueuer.obstacle) and not was_locked) or scheduler.reclaiming:
             self._wait_for_oldest()
         if state.status is Status.DRAINING:
             self._wind_down()
         if waits.numbers:
             again |= waits.poll_or_watch()
         elif not (waits.coalescer.waiters or state.has_work()):
-            roster.mark_idle(self)
-        elif self not in roster.busy and state.has_work():  # from an export
-            roster.mark_busy(self)
-        if roster.reclaiming:
-            roster.notify_progress()
+            scheduler.mark_idle(self)
+        elif self not in scheduler.busy and state.has_work():  # from an export
+            scheduler.mark_busy(self)
+        if scheduler.reclaiming:
+            scheduler.notify_progress()
         return again
 
     def _wait_for_oldest(self) -> None:
         """Somebody needs what this stream's work holds."""
-        state, obstacle = self.state, self.door.obstacle
+        state, obstacle = self.state, self.enqueuer.obstacle
         if state.has_work() and not state.submissions and not obstacle:
-            self.door.record()
+            self.enqueuer.record()
         if state.submissions and (obstacle or not self.waits.numbers):
             self.waits.sync_at(state.completed + 1)
 
@@ -220,7 +224,7 @@ class Stream(OpQueue):
         """Take no more work. `finished` is set when the queued work is done."""
         if self.state.status is _OPEN:
             self.state.drain()
-            self.door.refuse_all()
+            self.enqueuer.refuse_all()
             try:  # noqa: SIM105, since every fork comes here and `suppress` is slow
                 self._wind_down()
             except BrokenGpuError:
@@ -228,15 +232,15 @@ class Stream(OpQueue):
 
     def _wind_down(self) -> None:
         state, waits = self.state, self.waits
-        if self.loans.calls or waits.coalescer.waiters:
+        if self.external.calls or waits.coalescer.waiters:
             return
         if not state.buffer.is_empty() or (state.shared and not self._hand_work_sealed):
             self._hand_work_sealed, ours = True, not state.buffer.is_empty()
-            waits.sync_at(self.door.record().number, counted=ours)
+            waits.sync_at(self.enqueuer.record().number, counted=ours)
         elif state.submissions:
             waits.sync_at(state.sealed)
         else:
-            self._roster.forget(self)
+            self._scheduler.forget(self)
             self.finished.set()
             self._on_close(self)
 
@@ -244,7 +248,7 @@ class Stream(OpQueue):
         """The executor is broken or has been left: its loop looks after this stream no more."""
         self.state.abandon()
         self.was_abandoned = True
-        self.door.refuse_all()
+        self.enqueuer.refuse_all()
         self.waits.refuse_all()
-        self._roster.forget(self)
+        self._scheduler.forget(self)
         self.finished.set()

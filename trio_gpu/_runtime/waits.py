@@ -13,11 +13,11 @@ from time import perf_counter
 from typing import Protocol
 
 from .._core.coalescer import QUIET_TICKS, Coalescer
+from .._core.commands import Submission
 from .._core.poller import Watch
 from .._core.stream_state import Status, StreamState
-from .._core.submission import Submission
 from . import parking
-from .door import Door
+from .enqueuer import Enqueuer
 from .resources import Resources
 
 #: Enough for a wait of about 0.2 ms. Beyond that, the rounds that it saves matter little.
@@ -35,7 +35,7 @@ class Owner(Protocol):
     name: str
 
     @property
-    def attend(self) -> Callable[[], None]: ...
+    def schedule(self) -> Callable[[], None]: ...
 
     def poll(self, submission: Submission) -> bool: ...
 
@@ -63,14 +63,14 @@ class Waits:
     def __init__(
         self,
         owner: Owner,
-        door: Door,
+        enqueuer: Enqueuer,
         state: StreamState,
         resources: Resources,
         wake: Callable[[], None],
     ) -> None:
         """`wake` has the stream stepped, from any thread."""
         self._owner, self._state, self._resources, self._wake = owner, state, resources, wake
-        self._door, self._counters = door, resources.counters
+        self._enqueuer, self._counters = enqueuer, resources.counters
         self.coalescer: Coalescer[parking.Sleeper] = Coalescer()
         self._syncs: dict[int, _Sync] = {}
         #: Their numbers, as a heap.
@@ -81,7 +81,7 @@ class Waits:
         self._since = self._usual_wait = 0.0
         #: Whether a task is waiting alone, and whether it may still move to a later sync.
         self.alone = self._alone_may_join = False
-        #: The door's `calls` at the coalescer's last tick, and when a lone wait last began to end.
+        #: The enqueuer's `calls` at the coalescer's last tick, and at the last lone wait.
         self._calls_at_tick, self._calls_at_release = 0, -2
 
     def count(self) -> int:
@@ -118,24 +118,24 @@ class Waits:
     def _join(self) -> Awaitable[None]:
         group = self.coalescer.join()
         if not group:  # or else the stream is being stepped every round already
-            self._owner.attend()
+            self._owner.schedule()
         return parking.park(group)
 
     async def _wait_alone(self) -> None:
         """Be the background task for a few rounds. That saves the two rounds of waking it and of
         being woken, which are half of what a lone wait costs.
         """
-        owner, door, bridge = self._owner, self._door, self._resources.bridge
-        submission, calls = door.record(), door.calls
+        owner, enqueuer, bridge = self._owner, self._enqueuer, self._resources.bridge
+        submission, calls = enqueuer.record(), enqueuer.calls
         self.alone = self._alone_may_join = True
         try:
             # A task that is on its way makes a call in this round, before ours or after it. If ours
             # is the only one since the last lone wait, it was not before, and one round will tell.
             quiet_rounds = 1 if calls == self._calls_at_release + 1 else QUIET_TICKS
-            while quiet_rounds and door.calls == calls:
+            while quiet_rounds and enqueuer.calls == calls:
                 quiet_rounds -= 1
                 await bridge.yield_now()
-            joined = door.calls != calls
+            joined = enqueuer.calls != calls
             if not joined:
                 polls = _POLLS_BESIDE_WORKERS if self._resources.workers.running else _POLLS_ALONE
                 while not owner.poll(submission) and polls:
@@ -176,7 +176,7 @@ class Waits:
             heapq.heappush(self.numbers, number)
             self._since = sync.since
             self._counters.syncs += counted
-            self._owner.attend()
+            self._owner.schedule()
         return sync
 
     def _begin(self, number: int, waiters: parking.Group) -> parking.Group:
@@ -188,18 +188,21 @@ class Waits:
 
     def gather(self) -> bool:
         """A round has passed for the tasks in the coalescer. Says whether to wait for more."""
-        active, self._calls_at_tick = self._door.calls != self._calls_at_tick, self._door.calls
+        active, self._calls_at_tick = (
+            self._enqueuer.calls != self._calls_at_tick,
+            self._enqueuer.calls,
+        )
         more = not self.coalescer.tick(active)
         if not self._coalesced:
             if not more:
                 self._begin_coalesced()
             elif not self.coalescer.number:
-                self.coalescer.choose(self._door.record().number)
+                self.coalescer.choose(self._enqueuer.record().number)
         return more
 
     def _begin_coalesced(self) -> None:
         if not self.coalescer.number:
-            self.coalescer.choose(self._door.record().number)
+            self.coalescer.choose(self._enqueuer.record().number)
         self._begin(self.coalescer.number, self.coalescer.begin_sync())
         self.release()
 

@@ -6,8 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
-from .labels import omissions, printable
-from .rows import every_row
+from .layout import every_row, omissions, printable
 from .spans import Section, Span
 
 

@@ -5,8 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from .labels import columns, omissions, printable, seconds, shortened
-from .rows import Bar, Row, bars, few_rows, longest, ticks
+from .layout import (
+    Bar,
+    Row,
+    bars,
+    columns,
+    few_rows,
+    longest,
+    omissions,
+    printable,
+    seconds,
+    shortened,
+    ticks,
+)
 from .spans import Section
 
 _WIDTH, _MARGIN = 900, 24

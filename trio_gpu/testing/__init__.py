@@ -1,6 +1,5 @@
 """Tools for testing GPU code without sleeps, and without a GPU."""
 
-from ._controls import hold, inject_fault
-from ._signatures import defer_signatures
+from ._controls import defer_signatures, hold, inject_fault
 
 __all__ = ["defer_signatures", "hold", "inject_fault"]

@@ -1,4 +1,4 @@
-"""Stopping a context's stream, and breaking it."""
+"""Stopping a context's stream, breaking it, and declaring kernels where there is no GPU."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from trio.lowlevel import enable_ki_protection
 
 from .._api.context import GpuContext
-from .._core.holds import Hold
+from .._backends import discovery
+from .._core.dependencies import Hold
 from .._runtime.capture import refuse
 from .._runtime.stream import Stream
 
@@ -37,7 +38,7 @@ def hold(gpu: GpuContext) -> Iterator[None]:
     watchdog.daemon = True
     watchdog.start()
     try:
-        stream.door.wait_for(held)
+        stream.enqueuer.wait_for(held)
         yield
     finally:
         in_time = held.end()
@@ -55,4 +56,18 @@ def inject_fault(gpu: GpuContext) -> None:
     stream = _stream_of(gpu, "a fault")
     stream.resources.stream_pool.inject_fault()
     # Like the kernel that it stands for, it is found by the exit's wait.
-    stream.door.retain([object()])
+    stream.enqueuer.retain([object()])
+
+
+def defer_signatures() -> None:
+    """Let kernels and device functions be declared with a signature, and run on the CPU device.
+
+    Call it in `conftest.py`, before they are defined. They are then compiled at their first
+    launch, and not by their decorator, which needs a GPU. With a GPU, this does nothing.
+    """
+    if not discovery.has_nvidia_gpu():
+        from .._compilers import mlir_declared
+        from .._compilers.numba_cuda import declared
+
+        declared.defer()
+        mlir_declared.defer()

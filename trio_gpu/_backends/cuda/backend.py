@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
@@ -14,7 +16,6 @@ from ..._native.queues import Submitter
 from .. import machine, records
 from ..interface import Backend, BuiltGraph, DeviceInfo, StreamPool
 from . import driver, toolkit
-from .clock import Clock
 from .driver import NOT_READY, Context, DriverError
 from .functions import CudaFunction, of_cubin, of_kernel
 from .graphs import CudaGraph
@@ -24,6 +25,33 @@ from .stream import CudaStream, CudaStreamPool
 _NUMBA_BATCH = 10
 _DEVICE_MEMORY = int(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE)
 _NO_EVENTFD = 2**32 - 1
+
+
+class Clock:
+    """Tells the time of the GPU's events as `time.perf_counter` would.
+
+    It measures from an *anchor*: an event whose time on the host's clock is known.
+    """
+
+    def __init__(self, context: Context) -> None:
+        """Slow."""
+        self._context = context
+        self._lock = threading.Lock()
+        self._anchor = context.new_event(timing=True)
+        context.call(cu.cuEventRecord, self._anchor, context.spare_stream)
+        context.call(cu.cuEventSynchronize, self._anchor)
+        self._anchor_time = time.perf_counter()
+
+    def seconds_between(self, earlier: int, later: int) -> float:
+        return float(self._context.call(cu.cuEventElapsedTime, earlier, later)) / 1e3
+
+    def read(self, event: int) -> tuple[float, int]:
+        with self._lock:
+            elapsed = self.seconds_between(self._anchor, event)
+            moment = self._anchor_time + elapsed
+            if elapsed > 1:  # the driver answers in float32, so keep the anchor near
+                self._anchor, self._anchor_time, event = event, moment, self._anchor
+            return moment, event
 
 
 def _compute_capability(index: int) -> tuple[int, int]:
@@ -129,16 +157,14 @@ class CudaBackend(Backend):
     def new_event(self, timing: bool) -> int:
         return self.context.new_event(timing)
 
-    def record_if_busy(self, event: int, stream: int) -> bool:
+    def record_on(self, event: int, stream: int, *, only_if_busy: bool = False) -> bool:
         with self.context.attached():
             # Even asking about a stream that is being captured would spoil the capture.
-            if any(cu.cuStreamIsCapturing(stream)) or cu.cuStreamQuery(stream)[0] != NOT_READY:
+            if any(cu.cuStreamIsCapturing(stream)):
+                return False
+            if only_if_busy and cu.cuStreamQuery(stream)[0] != NOT_READY:
                 return False
             return not cu.cuEventRecord(event, stream)[0]
-
-    def record_on(self, event: int, stream: int) -> bool:
-        with self.context.attached():
-            return not (any(cu.cuStreamIsCapturing(stream)) or cu.cuEventRecord(event, stream)[0])
 
     def has_reached(self, event: int) -> bool:
         with self.context.attached():

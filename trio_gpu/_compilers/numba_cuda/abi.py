@@ -19,9 +19,8 @@ from ..._arrays.dtypes import particulars
 from ..._arrays.exports import numba_array_type, numba_item_type
 from ..._arrays.layout import ArrayType
 from ..._backends.interface import Function
-from ..._core.parameters import Part
 from ..interface import Adapted, EnumOf, RecordOf, TupleOf
-from ..parameters import Convert, Parameters, half_bits, single
+from ..parameters import Convert, Parameters, Part, half_bits, single
 from ..plan import LaunchPlan
 
 

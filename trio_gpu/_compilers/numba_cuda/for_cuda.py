@@ -18,9 +18,9 @@ from numba.cuda.dispatcher import _Kernel
 from ..._backends.cuda import toolkit
 from ..._backends.cuda.driver import OUT_OF_MEMORY, Context, no_memory
 from ..._backends.cuda.functions import CudaFunction, of_kernel
-from ..._core.parameters import Axes, ExceptionReport
 from .. import axes, cache, ptx
 from ..interface import Load
+from ..parameters import Axes, ExceptionReport
 from ..plan import LaunchPlan
 from ..writes import written_parameters
 from .abi import Signature

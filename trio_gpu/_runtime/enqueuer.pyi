@@ -4,17 +4,16 @@ from typing import Any
 from trio.lowlevel import Task
 from typing_extensions import disjoint_base
 
-from .._core.commands import CommandBuffer
+from .._core.commands import CommandBuffer, Submission
 from .._core.dependencies import Dependency
 from .._core.stream_state import Obstacle, StreamState
-from .._core.submission import Submission
 from .queueing import Op, Operand, OpQueue, Result
 from .resources import Resources
 from .tracer import StreamTimer
 
 @disjoint_base
-class Door:
-    """It is the `Entrance` of its stream, which says what those calls promise."""
+class Enqueuer:
+    """It is the `NowaitCalls` of its stream, which says what those calls promise."""
 
     def __init__(
         self, stream: OpQueue, state: StreamState, resources: Resources, timer: StreamTimer | None

@@ -1,4 +1,4 @@
-"""`Door`: the one way by which work enters a stream, and the one policy for submitting it.
+"""`Enqueuer`: the one way by which work enters a stream, and the one policy for submitting it.
 
 An op that cannot be queued yet waits in the *line*, and is run from there on its task's behalf. So
 ops are served in the order of their arrival, however Trio shuffles their tasks. One that lacks
@@ -14,9 +14,8 @@ the end of the round. Never while others may queue work by hand, which must come
 
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from .._core.commands cimport CommandBuffer
+from .._core.commands cimport CommandBuffer, Submission
 from .._core.stream_state cimport StreamState
-from .._core.submission cimport Submission
 
 from collections import OrderedDict
 
@@ -42,9 +41,9 @@ cdef enum:
 cdef object OPEN = Status.OPEN
 
 
-cdef class Door:
+cdef class Enqueuer:
     cdef StreamState state
-    cdef object stream, roster, health, lock, timer
+    cdef object stream, scheduler, health, lock, timer
     cdef set busy
     cdef unsigned long thread
     #: How many calls there have been. While it rises, tasks that wait hold on for the others.
@@ -54,12 +53,12 @@ cdef class Door:
     #: For each waiting task: its op, the operand, and whether it is awaited.
     cdef readonly object line, staging_line
     #: Whether many tasks are using it, so that each op is likely to have others behind it.
-    cdef bint is_crowded
+    cdef bint has_many_callers
 
     def __init__(self, stream, StreamState state not None, resources, timer):
         self.stream, self.state, self.timer = stream, state, timer
-        self.roster, self.health, self.lock = resources.roster, resources.health, stream.lock
-        self.busy, self.thread = self.roster.busy, state.thread
+        self.scheduler, self.health, self.lock = resources.scheduler, resources.health, stream.lock
+        self.busy, self.thread = self.scheduler.busy, state.thread
         self.line, self.staging_line = OrderedDict(), OrderedDict()
 
     cpdef check(self):
@@ -75,7 +74,7 @@ cdef class Door:
 
     def expect(self, Py_ssize_t tasks):
         """So many tasks have been woken together, and will probably all come back."""
-        self.is_crowded = tasks >= MANY_TASKS
+        self.has_many_callers = tasks >= MANY_TASKS
 
     cpdef Py_ssize_t room(self) except? -1:
         if self.obstacle is not None or self.lock.locked:
@@ -85,8 +84,8 @@ cdef class Door:
     cdef inline bint has_line(self) except -1:
         return len(<dict>self.line) or len(<dict>self.staging_line)
 
-    cdef inline bint is_in_other_hands(self) except -1:
-        return self.state.shared and self.stream.loans.is_in_other_hands()
+    cdef inline bint others_may_enqueue(self) except -1:
+        return self.state.shared and self.stream.external.others_may_enqueue()
 
     cdef bint could_force(self) except -1:
         """Whether only the driver lock is in the way, which would hold up a launch by hand too."""
@@ -95,7 +94,7 @@ cdef class Door:
 
     cdef inline mark_busy(self):
         if self.stream not in self.busy:
-            self.roster.mark_busy(self.stream)
+            self.scheduler.mark_busy(self.stream)
 
     # Queueing.
 
@@ -113,13 +112,13 @@ cdef class Door:
         self.check()
         if self.room() <= 0 and self.obstacle is None:
             self.stream.reap()  # once there is an obstacle, the background task looks for room
-        cdef bint handed_out = self.state.shared and self.stream.loans.handed_out
+        cdef bint handed_out = self.state.shared and self.stream.external.handed_out
         if self.has_line():
             self.serve(BATCH, not handed_out)
             self.check()
         if self.room() > 0:
             return self.add(op, operand, False, True)
-        self.stream.attend()
+        self.stream.schedule()
         if handed_out and not may_block and not self.could_force():
             raise NoRoom(
                 "the stream has no room now, and a launch by hand on `gpu.stream` could overtake "
@@ -139,12 +138,12 @@ cdef class Door:
         self.mark_busy()
         cdef CommandBuffer buffer = state.buffer
         cdef bint others_follow = (
-            queued > 0 and self.is_crowded or in_chain and queued >= FEW_OPERATIONS
+            queued > 0 and self.has_many_callers or in_chain and queued >= FEW_OPERATIONS
         )
-        cdef bint shared = self.is_in_other_hands()
+        cdef bint shared = self.others_may_enqueue()
         if (awaited or others_follow) and len(buffer.records) - buffer.taken < BATCH and not shared:
-            if not awaited and self.stream not in <dict?>self.roster.due:
-                self.stream.attend()
+            if not awaited and self.stream not in <dict?>self.scheduler.due:
+                self.stream.schedule()
             return result
         if len(buffer.records) >= BUFFER_RECORDS:
             state.seal()
@@ -163,7 +162,7 @@ cdef class Door:
         if counted and buffer is state.buffer and len(buffer.records) > before:
             state.count_backlog()
         self.mark_busy()
-        if self.state.shared and self.stream.loans.handed_out:
+        if self.state.shared and self.stream.external.handed_out:
             self.submit(True)
             state.stream.flush()
         elif self.obstacle is None:
@@ -177,7 +176,7 @@ cdef class Door:
         """Await the result at once. It is the op's."""
         self.check()
         if not self.line:
-            self.stream.attend()
+            self.stream.schedule()
         waiting = parking.park(self.line)
         self.line[current_task()] = op, operand, awaited
         return waiting
@@ -185,7 +184,7 @@ cdef class Door:
     cpdef bint serve(self, Py_ssize_t most, bint into_backlog=False) except -1:
         """Run up to so many of the ops that wait. Says whether it ran any."""
         cdef Py_ssize_t served = 0
-        self.is_crowded |= len(self.line) + len(self.staging_line) >= MANY_TASKS
+        self.has_many_callers |= len(self.line) + len(self.staging_line) >= MANY_TASKS
         while served < most and (into_backlog or self.room() > 0):
             if self.staging_line and not self.stream.staging.is_short():
                 line = self.staging_line
@@ -202,7 +201,7 @@ cdef class Door:
             else:
                 reschedule(task, result)
         if served:
-            self.stream.attend()
+            self.stream.schedule()
         return served > 0
 
     cdef run_for(self, task, tuple entry):
@@ -233,14 +232,14 @@ cdef class Door:
     # Submitting. Whichever call meets a `DeviceFault`, it becomes the executor's failure here.
 
     cpdef submit(self, bint force=False):
-        cdef bint background = self.state.in_flight >= FEW_OPERATIONS or self.is_crowded
+        cdef bint background = self.state.in_flight >= FEW_OPERATIONS or self.has_many_callers
         try:
             obstacle = self.state.submit(background, force)
         except DeviceFault as fault:
             raise self.health.fail(fault) from fault.__cause__
         if obstacle is not self.obstacle:
             self.obstacle = obstacle
-            self.stream.attend()
+            self.stream.schedule()
 
     def add_first_launch(self, CommandBuffer buffer not None, bytes record not None):
         """If it can, it goes in at once and by itself, so that a refusal reaches its caller."""
@@ -273,7 +272,7 @@ cdef class Door:
         if self.room() <= 0:
             self.state.begin_backlog()
         self.mark_busy()
-        self.submit(self.state.shared and self.stream.loans.handed_out)
+        self.submit(self.state.shared and self.stream.external.handed_out)
 
     def retain(self, objects, other_streams=()):
         """Keep them until work that we cannot see has ended: this stream's, and those others'."""

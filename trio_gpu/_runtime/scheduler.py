@@ -17,13 +17,13 @@ from .._core.device_state import DeviceState
 from .._core.limits import Limits
 from .._core.stream_state import StreamState
 from . import parking
-from .loops import call_soon
+from .bridge import call_soon
 
 #: Stalled streams, and tasks that wait for room, are woken at most this many a round.
 WAKE_BATCH = 256
 
 
-class Attended(Protocol):
+class Scheduled(Protocol):
     @property
     def state(self) -> StreamState: ...
 
@@ -41,21 +41,21 @@ def _never(_: object) -> Abort:
     return Abort.FAILED
 
 
-class Roster:
+class Scheduler:
     def __init__(self, device: DeviceState, limits: Limits) -> None:
         self._device, self._limits = device, limits
         self._token = trio.lowlevel.current_trio_token()
         #: Streams that may have work or waiting tasks.
-        self.busy: set[Attended] = set()
+        self.busy: set[Scheduled] = set()
         #: To be stepped in the next round.
-        self.due: dict[Attended, None] = {}
+        self.due: dict[Scheduled, None] = {}
         #: To be stepped when the driver is unlocked, and the executor has room again.
-        self._stalled: OrderedDict[Attended, None] = OrderedDict()
+        self._stalled: OrderedDict[Scheduled, None] = OrderedDict()
         #: While this is not 0, somebody needs what queued work holds: memory, or room in the
         #: driver. Every stream then waits for its work, even if none of its tasks does.
         self.reclaiming = 0
         self._reclaiming_room = False
-        self._retiring: list[Attended] = []
+        self._retiring: list[Scheduled] = []
         self._for_progress: parking.Group = {}
         self._sleeper: Task | None = None
 
@@ -67,7 +67,7 @@ class Roster:
         for stream in streams:
             if stream.step():
                 self.due[stream] = None
-        if self._reclaiming_room and not self._limits.is_crowded():
+        if self._reclaiming_room and not self._limits.is_congested():
             self._reclaiming_room = False
             self.stop_reclaiming()
         if self._stalled and not (self._device.lock.locked or self._limits.is_full()):
@@ -86,28 +86,28 @@ class Roster:
 
     # The streams.
 
-    def mark_busy(self, stream: Attended) -> None:
+    def mark_busy(self, stream: Scheduled) -> None:
         """An allocator waits for every busy stream, and only a step finds out that one is done."""
         self.busy.add(stream)
         if self.reclaiming:
-            self.attend(stream)
+            self.schedule(stream)
 
-    def mark_idle(self, stream: Attended) -> None:
+    def mark_idle(self, stream: Scheduled) -> None:
         self.busy.discard(stream)
 
-    def attend(self, stream: Attended) -> None:
+    def schedule(self, stream: Scheduled) -> None:
         self.due[stream] = None
         self.wake()
 
-    def stall(self, stream: Attended, was_locked: bool) -> None:
+    def stall(self, stream: Scheduled, was_locked: bool) -> None:
         """It has been refused. Step it again when the reason lies no longer with the others."""
         if was_locked or self._device.lock.locked or self._limits.is_full():
             self._stalled[stream] = None
-        if self._limits.is_crowded() and not self._reclaiming_room:
+        if self._limits.is_congested() and not self._reclaiming_room:
             self._reclaiming_room = True
             self.start_reclaiming()
 
-    def forget(self, stream: Attended) -> None:
+    def forget(self, stream: Scheduled) -> None:
         self.busy.discard(stream)
         self.due.pop(stream, None)
         self._stalled.pop(stream, None)
@@ -116,12 +116,12 @@ class Roster:
         self.reclaiming += 1
         if self.reclaiming == 1:  # from now on, streams see to it themselves
             for stream in self.busy:
-                self.attend(stream)
+                self.schedule(stream)
 
     def stop_reclaiming(self) -> None:
         self.reclaiming -= 1
 
-    def retire_ended(self, stream: Attended) -> None:
+    def retire_ended(self, stream: Scheduled) -> None:
         """One stream's work may name another's, and so on for thousands: this must not recurse."""
         self._retiring.append(stream)
         if len(self._retiring) == 1:

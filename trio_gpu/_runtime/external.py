@@ -1,4 +1,4 @@
-"""`Loans`: who else may queue work on a stream, by `gpu.stream` or inside `run_sync`."""
+"""`ExternalWork`: who else may queue work on a stream, by `gpu.stream` or inside `run_sync`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .._arrays import exports
 from .._backends.interface import DeviceFault
 from .._core.stream_state import Status, StreamState
 from .call_threads import Call, CallLine
-from .door import Door
+from .enqueuer import Enqueuer
 from .resources import Resources
 from .waits import Waits
 
@@ -22,19 +22,19 @@ enable_ki_protection(exports.flush)
 _OPEN = Status.OPEN
 
 
-class Loans:
+class ExternalWork:
     def __init__(
         self,
         state: StreamState,
-        door: Door,
+        enqueuer: Enqueuer,
         waits: Waits,
         resources: Resources,
-        attend: Callable[[], None],
+        schedule: Callable[[], None],
         for_libraries: bool,
     ) -> None:
-        self._state, self._door, self._waits, self._attend = state, door, waits, attend
+        self._state, self._enqueuer, self._waits, self._attend = state, enqueuer, waits, schedule
         self._device, self._health = resources.device, resources.health
-        self._workers, self._roster = resources.workers, resources.roster
+        self._workers, self._scheduler = resources.workers, resources.scheduler
         #: Where its `run_sync` calls wait for their thread, from the first of them on.
         self._line: CallLine | None = None
         #: Whether PyTorch and CuPy use the stream in `run_sync`, rather than their default one.
@@ -42,11 +42,11 @@ class Loans:
         #: Whether a user has it, and so may launch on it at any moment.
         self.handed_out = False
         #: How many `run_sync` calls are under way, and whether there has ever been one.
-        self.calls, self.was_lent = 0, False
+        self.calls, self.has_had_calls = 0, False
         #: Whether such a call has ended without waiting for the work of its function.
         self._has_orphaned_work = False
 
-    def is_in_other_hands(self) -> bool:
+    def others_may_enqueue(self) -> bool:
         """Whether others may queue work at any moment. A later `run_sync` waits for ours first."""
         return self.handed_out or (self.for_libraries and self.calls > 0)
 
@@ -91,14 +91,14 @@ class Loans:
         """Await the result, and then call `end_call` whatever happens."""
         if self._line is None:
             self._line = self._workers.call_lines.take()
-        self.calls, self.was_lent = self.calls + 1, True
+        self.calls, self.has_had_calls = self.calls + 1, True
         self._workers.running.add(call)
         return self._line.run(call)
 
     def end_call(self, call: Call) -> None:
         self.calls -= 1
         self._workers.running.remove(call)
-        self._roster.notify_progress()
+        self._scheduler.notify_progress()
         if self._state.status is not _OPEN:
             self._attend()  # it may have been waiting to close
 
@@ -122,7 +122,7 @@ class Loans:
                 return True
         except DeviceFault:
             pass  # the caller's wait meets it again
-        self._door.retain(retained, other_streams)
+        self._enqueuer.retain(retained, other_streams)
         self._attend()
         return False
 
