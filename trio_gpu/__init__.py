@@ -42,4 +42,4 @@ __all__ = [
 ]
 
 # This cannot wait for an executor, because a program may compile a kernel by hand before that.
-_row_stack.lend_while_importing()
+_row_stack.patch_and_import()

@@ -35,19 +35,19 @@ _LONGEST_QUOTE = 500
 
 class Submitter(abc.ABC, Generic[Item]):
     item: Item
-    #: Whether it has been cancelled, and only stays until its batch has ended.
+    #: Whether it has been cancelled, and is only waiting for its batch to end.
     is_cancelled = False
     wants_answer = True
 
     @abc.abstractmethod
     async def wait(self, leave: Callable[[], bool]) -> Any:
-        """Return the answer. If it is cancelled first, it calls `leave`, which may refuse."""
+        """Wait for the answer. On cancellation, call `leave`, and keep waiting if that is False."""
 
     @abc.abstractmethod
     def answer(self, answer: outcome.Outcome[Any]) -> None: ...
 
     def dismiss(self) -> None:
-        """It will get no answer."""
+        """Wake it without an answer: it raises its cancellation, or `ClosedResourceError`."""
         self.answer(outcome.capture(self._raise_why))
 
     def _raise_why(self) -> NoReturn:
@@ -55,7 +55,10 @@ class Submitter(abc.ABC, Generic[Item]):
 
 
 class TrioSubmitter(Submitter[Item]):
-    """One that has stayed gets its answer, and is cancelled at its next checkpoint."""
+    """A Trio task. If it stays after a cancellation, it still gets its answer.
+
+    Trio then cancels it at its next checkpoint.
+    """
 
     def __init__(self, item: Item) -> None:
         self.item, self._task = item, trio.lowlevel.current_task()
@@ -80,11 +83,15 @@ class TrioSubmitter(Submitter[Item]):
 
 
 class AsyncioSubmitter(Submitter[Item]):
-    """asyncio cancels a task only once, so one that has stayed must still raise that."""
+    """An asyncio task. If it stays after a cancellation, it gets no answer.
+
+    It must raise that cancellation in the end, because asyncio cancels a task only once.
+    """
 
     def __init__(self, item: Item, bridge: GuestBridge) -> None:
         self.item, self._sleeper = item, bridge.sleeper(lingers=True)
-        #: It is popped, or else an error would form a cycle with the frame of `wait`.
+        #: A list, so that the answer can be popped. An error kept here would form a reference cycle
+        #: with the frame of `wait`.
         self._answers: list[outcome.Outcome[Any]] = []
 
     async def wait(self, leave: Callable[[], bool]) -> Any:
@@ -107,7 +114,11 @@ class BadResults(ValueError):
 
 
 def checked_results(results: Any, count: int) -> list[Any]:
-    """Refuse what can be iterated, but would give keys, characters, bytes, columns or any order."""
+    """Return the batch function's results as a list, with one for each item.
+
+    We refuse iterables that are surely mistakes: a mapping, a string, bytes, a table or a set would
+    yield keys, characters, numbers, columns or an arbitrary order.
+    """
     if isinstance(results, CoroutineType):
         try:
             check_awaited(results, "what the batch function returned")
@@ -165,8 +176,9 @@ def clear_locals(errors: Iterable[BaseException]) -> None:
         if isinstance(error, BaseExceptionGroup):
             unseen += error.exceptions
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Before Python 3.13, `traceback.clear_frames` would also close the coroutine of a task
-            # that caught the error and lives on. The collector tracks only frames that have ended.
+            # Clear only frames that have ended, which are those that the collector tracks. Before
+            # Python 3.13, clearing any other would close the coroutine of a task that caught the
+            # error and is still running.
             if gc.is_tracked(frame):
                 with contextlib.suppress(RuntimeError):
                     frame.clear()

@@ -100,7 +100,10 @@ class GpuContext:
 
     @enable_ki_protection
     async def _call(self, call: Callable[..., Awaitable[A]], *args: object) -> A:
-        """A cancelled call has done nothing."""
+        """Pass a checkpoint, and then run `call`.
+
+        So a call that is cancelled there does nothing.
+        """
         self._queue.announce()
         if not in_trio_task():
             return await self._bridge.call(self._call, call, *args)
@@ -140,8 +143,9 @@ class GpuContext:
         """Write the bytes of an array on the device. The file appears whole, or not at all."""
         await self._call(files.write_file, self._account, path, data)
 
-    # The calls of a small job spell `_call` out, since that takes a tenth of their time. An asyncio
-    # task runs them itself, and crosses to Trio only for what has to wait on the way.
+    # The calls below repeat the code of `_call`, because going through it would add a tenth to a
+    # small job's time. An asyncio task runs them itself, and crosses to Trio only if it has to wait
+    # for something other than the device.
 
     @enable_ki_protection
     async def synchronize(self) -> None:

@@ -61,7 +61,7 @@ class Fork(Generic[Context]):
             await bridge.checkpoint()
             await bridge.call(self._open)
         except BaseException as error:
-            # An asyncio task can be cancelled when the Trio task has already done all of it.
+            # An asyncio task can be cancelled after `_open` has finished, so undo whatever it did.
             if self._stream is not None:
                 self._stream.close()
             self._end_reservation()
@@ -97,7 +97,7 @@ class Fork(Generic[Context]):
         stream, bridge = self._stream, self._parent.bridge
         assert stream is not None
         stream.close()
-        self._end_reservation()  # what its arrays and its work still hold goes on counting
+        self._end_reservation()  # memory that is still in use now counts in the parent
         if not stream.finished.is_set():
             wait = partial(wait_at_exit, stream.finished.wait, error, abandon=self._abandon)
             await bridge.call(wait)

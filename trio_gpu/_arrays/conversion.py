@@ -1,7 +1,7 @@
 """Other libraries' columns, tables and images as NumPy arrays, if that loses nothing.
 
-`np.asarray` never says no. It turns a column with nulls, or a table of integers and floats, into
-floats, where 2**60 and 2**60 + 1 are one number. So we first ask the object what it holds.
+`np.asarray` never refuses. It turns a column with nulls, or a table of integers and floats, into
+floats, in which 2**60 and 2**60 + 1 are the same number. So we first ask the object what it holds.
 
 None of these libraries is imported here. If we are given one's object, it is loaded already.
 """
@@ -48,7 +48,7 @@ def convert(data: Any, name: str) -> npt.NDArray[Any]:
         raise masked(name)
     array = np.asarray(converted)
     if array.dtype.hasobject:
-        return array  # whoever wants its bytes refuses it
+        return array  # the caller refuses it, with a better message
     if len(columns) > 1:
         _check_columns_fit(columns, array.dtype, name)
     elif array.size and not columns and not _keeps_its_type(data, array.dtype):
@@ -69,7 +69,8 @@ def masked(name: str) -> TypeError:
 
 def check_no_mask(data: Any, name: str) -> None:
     """NumPy ignores the mask in an array interface, and a buffer or DLPack cannot carry one."""
-    # The class is asked first, which is quicker. An image would copy its pixels to answer.
+    # Skip Pillow's images, which would copy their pixels to answer. Asking the class first is
+    # quicker than `_is`.
     if hasattr(type(data), "__array_interface__") and _is(data, "PIL.Image", "Image"):
         return
     interface = getattr(data, "__array_interface__", None)
@@ -109,8 +110,8 @@ def _pixels(image: Any, name: str) -> npt.NDArray[Any]:
 def _columns(data: Any) -> Iterator[Any]:
     """The flat columns that make up an object of a library that we know. Others have none."""
     if _is(data, "pandas", "DataFrame"):
-        # NumPy's dtypes have no nulls, so one column can stand for all of its dtype, unless they
-        # are integers, whose values may have to fit a float.
+        # A column of a NumPy dtype has no nulls, so we check only one column of each such dtype.
+        # Integer columns are the exception, because the values of each may have to fit a float.
         seen = set()
         for place, dtype in enumerate(data.dtypes):
             if dtype not in seen or not isinstance(dtype, np.dtype) or dtype.kind in "iu":
@@ -179,7 +180,7 @@ def _check_columns_fit(columns: list[Any], common: np.dtype[Any], name: str) -> 
 
 
 def _is_small_enough(column: Any, own: np.dtype[Any], common: np.dtype[Any]) -> bool:
-    """Whether they are integers from the range in which that float has every one."""
+    """Whether the column has only integers that the float dtype `common` holds exactly."""
     if own.kind not in "iu" or common.kind not in "fc":
         return False
     values, limit = np.asarray(column), 2 ** (np.finfo(common).nmant + 1)
@@ -195,7 +196,7 @@ def _holds_exactly(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
 
 
 def _keeps_its_type(data: Any, result: np.dtype[Any]) -> bool:
-    """For a library that we do not know, all we have is what the object says of itself."""
+    """Whether converting to `result` lost nothing, judged by what an unknown object declares."""
     declared = getattr(data, "dtype", None)
     if isinstance(declared, np.dtype) and declared.kind in "biufc":
         return _holds_exactly(result, declared)

@@ -21,10 +21,10 @@ _Index = SupportsIndex | slice | EllipsisType | None
 
 
 def _download_instead(name: str) -> property:
-    """A method of other libraries' arrays that would block the loop.
+    """Stand in for a method of other arrays, such as `.cpu()`, that would block the loop.
 
-    It raises AttributeError, so that code which asks with `hasattr` hears that we lack it. One
-    `__getattr__` could do this for every name, but would slow down all other attributes.
+    It raises AttributeError with advice, so `hasattr` still says that we lack it. One `__getattr__`
+    could do this for every name, but would slow down all other attributes.
     """
 
     def refuse(self: object) -> NoReturn:
@@ -132,13 +132,17 @@ class DeviceArray:
         """A view of the same bytes as another dtype. The last axis changes length to fit."""
         item = layout_of((), parse_dtype(dtype))
         if item.dtype.shape:
-            raise TypeError(f"view it as {item.dtype.base}, and then reshape it")
+            raise TypeError(
+                f"a view's dtype cannot have a shape: view it as {item.dtype.base}, and then "
+                "reshape it"
+            )
         shape = self.shape
         if item.nbytes != self.dtype.itemsize:
             row = shape[-1] * self.dtype.itemsize if shape else None
             if row is None or row % item.nbytes:
                 raise ValueError(
-                    f"the last axis of {shape} {self.dtype} is no whole number of {item.dtype}"
+                    f"the last axis of {shape} {self.dtype} is no whole number of {item.dtype} "
+                    f"items: reshape or slice it to a multiple of {item.nbytes} bytes"
                 )
             shape = (*shape[:-1], row // item.nbytes)
         if self._address % item.dtype.alignment and self.size:
@@ -148,7 +152,9 @@ class DeviceArray:
             )
         view = self._view(0, shape, item.dtype)
         if self._layout.is_record and not self._may_hide_fields():
-            view._whole = self._layout  # it tells more than the bytes that it may be a view of
+            # Treat these records as the whole array. They say more about their gaps than any plain
+            # bytes that they were cut from.
+            view._whole = self._layout
         return view
 
     def _refuse(self) -> NoReturn:
@@ -167,7 +173,7 @@ class DeviceArray:
         self._refuse()
 
     def __eq__(self, other: object) -> bool:
-        """Values cannot be compared here. Identity can, so lists and dicts of arrays work."""
+        """Compare by identity, so that lists and dicts of arrays work. Comparing values raises."""
         if _has_values(other):
             self._refuse()
         return True if other is self else NotImplemented

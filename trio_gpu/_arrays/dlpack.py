@@ -77,9 +77,9 @@ def code_of_extension(dtype: np.dtype[Any]) -> int:
 
 
 def open_capsule(capsule: object) -> tuple[Tensor, bool]:
-    """Its tensor, and whether writing to that is forbidden or would be lost in a copy.
+    """Return a capsule's tensor, and whether it is read-only or a copy that would lose writes.
 
-    The capsule stays its owner.
+    The capsule still owns the memory.
     """
     name = _name(capsule)
     address = _pointer(capsule, name)

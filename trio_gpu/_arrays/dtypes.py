@@ -40,10 +40,11 @@ def is_extension(dtype: DType) -> bool:
 
 
 def typestr(dtype: DType) -> str:
-    """For an array interface, which has no code for bfloat16 and its like.
+    """The `typestr` for an array interface, which has no code for bfloat16 and similar types.
 
-    Their own `str` says that they are plain bytes. A consumer that asks NumPy, as CuPy and numba
-    do, understands their names instead, and any other finds a name invalid.
+    The `str` of such a dtype would call it plain bytes, so we give its name instead. A consumer
+    that passes that to NumPy, as CuPy and numba do, understands it. Any other refuses it, and so
+    never misreads the data.
     """
     return dtype.name if is_extension(dtype) else dtype.str
 
@@ -61,7 +62,7 @@ def descr(record: DType) -> list[Any]:
 
 
 def stand_in(name: str, itemsize: int) -> DType:
-    """For another library's dtype that has no equal here, such as a pair of 4-bit floats.
+    """Make a dtype to represent one that NumPy lacks, such as PyTorch's pair of 4-bit floats.
 
     It is a record that holds an item's bits, so it is copied and aligned as the real one would be.
     """
@@ -76,7 +77,7 @@ def stands_for(dtype: DType) -> str | None:
 
 
 def particulars(dtype: DType) -> Hashable:
-    """What tells it from dtypes that are equal to it. A cache's key needs both.
+    """Return what `==` ignores in a dtype. A cache must key on this as well as on the dtype.
 
     NumPy's `==` ignores `align=True`, metadata, and the class of an item, such as `np.record`. And
     `dtype.names` can be assigned to, which would change a key that is already in a cache.
@@ -90,7 +91,7 @@ def particulars(dtype: DType) -> Hashable:
 
 
 def unshared(dtype: DType) -> DType:
-    """The same dtype, which stays as it is if somebody renames the fields of the one given."""
+    """Return an equal dtype that is unaffected if somebody later renames the fields of this one."""
     return dtype.newbyteorder("|") if dtype.base.names else dtype
 
 
@@ -110,7 +111,7 @@ def check_dtype(dtype: DType) -> None:
             "`a.astype(a.dtype.newbyteorder('='))`"
         )
     if not dtype.itemsize:
-        raise TypeError(f"dtype {dtype} has no size: give it one")
+        raise TypeError(f"dtype {dtype} has no size: give it one, as in 'S16' or 'V16'")
 
 
 def _is_native(dtype: DType) -> bool:
@@ -133,7 +134,7 @@ def has_gaps(dtype: DType) -> bool:
 
 
 def field_ranges(dtype: DType, offset: int = 0) -> tuple[tuple[int, int], ...]:
-    """The start and the stop of each run of bytes in an item that its fields have."""
+    """The start and stop of each range of bytes in an item that belongs to a field."""
     if not has_gaps(dtype):
         return ((offset, offset + dtype.itemsize),)
     record = dtype.base
@@ -176,7 +177,7 @@ def _as_struct(dtype: DType) -> DType:
 
 
 def hidden_fields_error() -> ValueError:
-    """For a call that writes plain bytes, and so cannot leave the gaps alone."""
+    """The error for a call that would write over the gaps of its `out`."""
     return ValueError(
         "`out` has gaps between its fields, as a view of some fields of a table does, and this "
         "call would overwrite what lies there: give it an array of its own, and copy that into the "

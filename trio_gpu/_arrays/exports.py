@@ -1,4 +1,4 @@
-"""Lending our arrays to other libraries, ordered after the work that we have queued on them."""
+"""Exporting our arrays to other libraries, ordered after the work that we have queued on them."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from .libraries import DEFAULT_STREAM
 NO_ORDERING = -1
 
 
-class Lender:
-    """Memory as NumPy takes it, and whatever keeps that memory valid."""
+class OwnedMemory:
+    """Describes memory to NumPy, and holds the object that keeps that memory valid."""
 
     def __init__(
         self,
@@ -45,9 +45,10 @@ class Lender:
 
 
 def flush(stream: StreamState) -> None:
-    """Get all that has been queued into the stream itself, before another library looks there."""
+    """Get all queued work into the CUDA stream, so that another library can wait for it."""
     while not stream.flush():
-        # The work is behind a large copy, whose task needs the stream's own loop to go on.
+        # The work waits for a large copy, which advances only while the stream's loop runs. So on
+        # that loop's thread, sleeping here would deadlock.
         if stream.thread == threading.get_ident():
             raise RuntimeError(
                 "work from launch_nowait is waiting in this context's buffer for an event that "
@@ -57,10 +58,10 @@ def flush(stream: StreamState) -> None:
         time.sleep(1e-3)
 
 
-def _lend(device: DeviceState, block: object) -> list[StreamState]:
-    """Ready memory for use by others, and return the streams whose work may still touch it.
+def _prepare_export(device: DeviceState, block: object) -> list[StreamState]:
+    """Prepare a block for export, and return the streams whose work may still touch it.
 
-    Once dropped, it will wait for work launched by hand.
+    From now on, dropping the block frees it only after other libraries' queued work has ended.
     """
     if isinstance(block, Block):
         block.defer_free_by(device.defer_free)
@@ -76,7 +77,7 @@ def cuda_array_interface(
     handle = device.backend.export_stream
     if handle is None:
         raise AttributeError("an array of the CPU device has no __cuda_array_interface__")
-    users = _lend(device, block)
+    users = _prepare_export(device, block)
     if len(users) > 1:
         for user in users:
             user.stream.precede(handle)
@@ -111,7 +112,7 @@ def to_dlpack(
     # safe on any thread. We then correct the device in it, and a type that NumPy does not know.
     code = dlpack.code_of_extension(layout.dtype) if dtypes.is_extension(layout.dtype) else None
     typestr = layout.dtype.str if code is None else f"<u{layout.itemsize}"
-    unread = np.asarray(Lender(block, address, layout.shape, typestr))
+    unread = np.asarray(OwnedMemory(block, address, layout.shape, typestr))
     capsule = unread.__dlpack__(max_version=max_version)
     tensor, _ = dlpack.open_capsule(capsule)
     if code is not None:
@@ -123,14 +124,15 @@ def to_dlpack(
     on_cpu = device.backend.export_stream is None
     if on_cpu and stream != NO_ORDERING and device.would_deadlock():
         _refuse_if_held(device, block)
-    users = _lend(device, block)
+    users = _prepare_export(device, block)
     if stream == NO_ORDERING:
         return capsule
     if not on_cpu:
         stream = int(stream or DEFAULT_STREAM)
         for shared in device.shared_streams.copy():
             if shared.stream.handle == stream:
-                # A launch by hand is like any other of that context's: not ordered after others'.
+                # The consumer is on one of our own streams. Treat its launch like any other on that
+                # context, which is not ordered after other contexts' work.
                 shared.retain(block)
                 return capsule
     for user in users:

@@ -24,13 +24,14 @@ from .dtypes import (
     unshared,
     without_gaps,
 )
-from .exports import Lender
+from .exports import OwnedMemory
 from .layout import Layout, item_of
 from .mistakes import not_data
 
 HostArray = npt.NDArray[Any]
 
-#: The whole address space, from address 1. NumPy makes arrays over a buffer, not at an address.
+#: A buffer over the whole address space, from address 1. NumPy can make an array over a buffer at
+#: an offset, but not at a bare address.
 ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 57)).from_address(1))
 #: In a buffer's format: Python objects, and ctypes's strings. `Zf`, `Zd` and `Zg` are complex.
 _REFERENCES = re.compile("[Oz]|Z(?![fdg])")
@@ -61,7 +62,7 @@ def share_memory(first: HostArray, second: HostArray) -> bool:
 
 
 def check_arrays_apart(copied: HostArray, address: int, layout: Layout) -> None:
-    """The kernel would see them as two, and copying one back would undo the other's writes."""
+    """Refuse a host array that overlaps a device array, since copying it back would undo writes."""
     if share_memory(copied, array_at(address, layout.shape, layout.dtype, layout.strides)):
         raise ValueError(
             "a NumPy array, which is copied to the device, shares memory with an array that the "
@@ -71,7 +72,7 @@ def check_arrays_apart(copied: HostArray, address: int, layout: Layout) -> None:
 
 
 def check_items_apart(array: HostArray) -> None:
-    """For an array to be written. On the device its items are apart, and would undo each other."""
+    """Refuse to write an array whose items overlap, since copying each back would undo another."""
     if _items_overlap(array.shape, array.strides, array.itemsize):
         raise ValueError(
             "this array may be written, but its items share memory, as those of a broadcast array "
@@ -80,7 +81,11 @@ def check_items_apart(array: HostArray) -> None:
 
 
 def _items_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    """Only the distance between two items matters, so one of them may be first on its axis."""
+    """Whether any two items share a byte.
+
+    That depends only on the distance between them, so on each axis we need to compare only the
+    first slice with the rest.
+    """
     rest = array_at(1, shape, f"V{itemsize}", tuple(map(abs, strides)))  # it is never read
     while rest.ndim and rest.size:
         if share_memory(rest[:1], rest[1:]):
@@ -89,15 +94,15 @@ def _items_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: i
     return False
 
 
-class _Pinned(Lender):
+class _Pinned(OwnedMemory):
     device: DeviceState
 
 
 def pinned_array(device: DeviceState, block: Block, layout: Layout) -> HostArray:
     block.defer_free_by(device.defer_free)  # it can be given to copies made by hand
-    lender = _Pinned(block, block.address, (layout.nbytes,), "|u1")
-    lender.device = device
-    return np.ndarray(layout.shape, unshared(layout.dtype), np.asarray(lender))
+    memory = _Pinned(block, block.address, (layout.nbytes,), "|u1")
+    memory.device = device
+    return np.ndarray(layout.shape, unshared(layout.dtype), np.asarray(memory))
 
 
 def pinned_owner(device: DeviceState, array: HostArray) -> object | None:
@@ -111,7 +116,7 @@ def pinned_owner(device: DeviceState, array: HostArray) -> object | None:
 
 
 def pinned_block(device: DeviceState, array: HostArray) -> object | None:
-    """The same, if the device can copy that array directly."""
+    """As `pinned_owner`, but only for a contiguous array, which the device copies directly."""
     return pinned_owner(device, array) if array.flags.c_contiguous else None
 
 
@@ -155,7 +160,7 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
     With `any_dtype` it is to be written as plain bytes.
     """
     if type(out) is not np.ndarray and isinstance(out, (str, os.PathLike, io.IOBase, list, tuple)):
-        # The advice for data would have the result written to a temporary array.
+        # The usual advice is to convert the value, but then we would write to a temporary array.
         raise TypeError(f"out must be a NumPy array or a bytearray, not {type(out).__name__}")
     array = as_array(out, "out", any_dtype=any_dtype)
     if not array.flags.writeable or isinstance(out, np.generic):
@@ -191,7 +196,8 @@ def _tensor_view(tensor: Any, name: str, any_dtype: bool) -> HostArray:
         raise TypeError(f"{name} must be on the host, but this tensor is on {tensor.device}")
     borrowed = imports.from_tensor(tensor)
     if (storage := tensor.untyped_storage()).resizable():
-        # Resizing it would free the memory under a copy. Once NumPy has seen it, PyTorch refuses.
+        # Resizing the tensor would free its memory while we copy it. PyTorch refuses to resize
+        # storage that NumPy has seen, so we show it to NumPy.
         torch = sys.modules["torch"]
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     return _borrowed_view(borrowed, any_dtype)
@@ -202,10 +208,10 @@ def _borrowed_view(borrowed: imports.Foreign, any_dtype: bool) -> HostArray:
     dtype = layout.dtype if any_dtype else borrowed.dtype()
     if not layout.size:
         return np.empty(layout.shape, dtype)
-    lender = Lender(
+    memory = OwnedMemory(
         borrowed, borrowed.address, layout.shape, typestr(dtype), layout.strides, layout.readonly
     )
-    return np.asarray(lender).view(dtype) if layout.is_record else np.asarray(lender)
+    return np.asarray(memory).view(dtype) if layout.is_record else np.asarray(memory)
 
 
 def _other_view(data: Any, name: str, any_dtype: bool) -> HostArray:
@@ -226,14 +232,14 @@ def _other_view(data: Any, name: str, any_dtype: bool) -> HostArray:
         )
     if view.c_contiguous:
         return np.frombuffer(view, np.uint8)
-    # Packing it here could take long. Whoever copies it does that, in a thread if need be.
+    # Return a strided view. Packing it here could block the loop, so the copy does that later.
     items = np.asarray(view)
     check_no_objects(items.dtype)
     return items.view(np.uint8 if view.itemsize == 1 else f"V{items.itemsize}")
 
 
 def _dlpack_view(data: Any, any_dtype: bool) -> HostArray:
-    """A buffer comes first if there is one, since it can describe more dtypes than DLPack."""
+    """View an array that offers DLPack. Its buffer, if any, is better, as it has more dtypes."""
     try:
         return np.asarray(memoryview(data))
     except (TypeError, ValueError, BufferError):
@@ -241,7 +247,7 @@ def _dlpack_view(data: Any, any_dtype: bool) -> HostArray:
 
 
 def _bytes_of(data: Any) -> memoryview | None:
-    """An array may offer a buffer too, as JAX's do, but it is meant with its shape and dtype."""
+    """The buffer of a bytes-like, or None. An array that has one too, as in JAX, does not count."""
     if hasattr(type(data), "__dlpack__"):
         return None
     try:

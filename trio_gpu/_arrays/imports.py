@@ -31,7 +31,7 @@ _WITH_STREAMS = 3
 __all__ = ["Foreign", "borrow_from_library", "from_tensor"]
 
 
-class Keepsake:
+class KeepAlive:
     """Lets queued work keep any object alive, hashable or not."""
 
     __slots__ = ("value",)
@@ -41,7 +41,7 @@ class Keepsake:
 
 
 class _Unpooled(Foreign):
-    """Its library may free memory in a destructor, which would block the loop."""
+    """An array whose destructor may block in the driver. We leave dropping it to the backend."""
 
     __slots__ = ("device",)
 
@@ -75,7 +75,7 @@ def lives_on(device: DeviceState, value: Any) -> bool:
         # As the last case below, but asking the class spares building the interface.
         kind, index = "cuda", info.index
     elif isinstance(value, np.ndarray | np.generic):
-        # numba's mapped and managed arrays are both.
+        # numba's mapped and managed arrays are NumPy arrays and device arrays at once.
         return info.kind == "cuda" and hasattr(value, "__cuda_array_interface__")
     elif hasattr(value, "__dlpack_device__"):
         code, index = value.__dlpack_device__()
@@ -86,7 +86,9 @@ def lives_on(device: DeviceState, value: Any) -> bool:
     else:
         return False
     if kind == "cpu" and library == "jax":
-        return False  # on the CPU device too: only reading it through NumPy waits for its values
+        # Treat it as host data even on the CPU device, because only reading it through NumPy waits
+        # for JAX to compute it.
+        return False
     if kind == info.kind and (kind == "cpu" or index == info.index):
         return True
     if kind == "cpu":
@@ -102,15 +104,15 @@ def _elsewhere(device: DeviceState, where: str) -> ValueError:
 
 
 def borrow(device: DeviceState, value: Any, stream: int | None) -> Foreign:
-    """For a value that `lives_on` the device. `stream` is ours, for producers that order it."""
+    """Borrow a value that `lives_on` the device. A DLPack producer makes `stream` wait for it."""
     library = library_of(value.__class__)
     if library == "torch":
         return from_tensor(value)
     if library == "cupy":
         return from_cupy(value, device.info.index)
     if library == "jax":
-        # Its interface says nothing of the work that is still computing it. Nor does its DLPack
-        # know of `NO_ORDERING`, or say that the array must not be written.
+        # JAX's array interface does not name the stream that is still computing the array, so we
+        # use DLPack. That neither accepts `NO_ORDERING` nor marks the array as read-only.
         return _by_dlpack(device, value, None if stream == NO_ORDERING else stream, readonly=True)
     interface = getattr(value, "__cuda_array_interface__", None)
     if device.info.kind == "cpu" or (interface is None and hasattr(value, "__dlpack__")):
@@ -164,12 +166,12 @@ def _is_bytes(value: Any, dtype: np.dtype[Any]) -> bool:
 
 
 def _ints(numbers: Iterable[Any]) -> tuple[int, ...]:
-    """NumPy's integers could overflow, and a layout multiplies them."""
+    """Convert to Python's integers, since NumPy's could overflow when a layout multiplies them."""
     return tuple(map(operator.index, numbers))
 
 
 def streams_of_caller(device: DeviceState, args: Iterable[Any]) -> list[tuple[int, object]]:
-    """Where this thread may have left work, each with what keeps that stream alive."""
+    """List the streams on which the caller may have queued work, each with its owning object."""
     streams: dict[int, object] = {DEFAULT_STREAM: None}
     torch: Any = sys.modules.get("torch")
     if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
@@ -178,7 +180,8 @@ def streams_of_caller(device: DeviceState, args: Iterable[Any]) -> list[tuple[in
         current = cupy.cuda.get_current_stream(device.info.index)
         streams[on_any_thread(current.ptr or DEFAULT_STREAM)] = current
     for value in args:
-        # Arrays of other libraries may have a stream of their own. Ours would be lent if asked.
+        # Any other library's array may name a stream of its own. We do not ask ours, because
+        # reading their interface would export them.
         cls: Any = type(value)
         known = library_of(cls) in ("torch", "cupy", "jax") or cls is DeviceArray
         if not known and hasattr(cls, "__cuda_array_interface__"):
@@ -213,7 +216,7 @@ def _from_capsule(capsule: object, writable: bool, producer: int | None) -> Fore
 
 
 def _ask_for_capsule(value: Any, stream: int | None) -> tuple[object, bool]:
-    """Also says whether it is the array's own memory, so that what a kernel writes is not lost."""
+    """Return a DLPack capsule, and whether it is the array's own memory rather than a copy."""
     try:
         return value.__dlpack__(stream=stream, max_version=dlpack.VERSION, copy=False), True
     except BufferError:  # it can only give a copy

@@ -1,7 +1,7 @@
 """What is known of an array apart from its values.
 
-A `Layout` has its lengths and strides, and is made afresh for each array. An `ArrayType` has the
-rest, which is all that a kernel is compiled for. There is one of each, so they compare quickly.
+A `Layout` has an array's lengths and strides, and is made afresh for each array. An `ArrayType` has
+only what a kernel is compiled for. Equal `ArrayType`s are the same object, so they compare quickly.
 """
 
 cimport cython
@@ -19,7 +19,8 @@ cdef extern from "numpy/arrayobject.h":
 np.import_array()
 
 cdef Py_ssize_t MOST_ITEMS = 4096
-#: For the one dtype that most arrays of a scalar type share, by that type; and for any other.
+#: Caches of `Item`s. `usual_items` has NumPy's standard dtype of each scalar type, keyed by that
+#: type, and `other_items` has all other dtypes.
 cdef dict usual_items = {}, other_items = {}
 
 
@@ -124,7 +125,7 @@ cdef tuple packed_strides(tuple shape, itemsize, bint fortran):
 
 
 cdef bint agree(tuple shape, tuple strides, tuple others) except -1:
-    """The stride along an axis of length 1 is never used."""
+    """Whether two sets of strides are alike. Axes of length 1 are ignored, as they never step."""
     cdef Py_ssize_t axis
     for axis in range(len(shape)):
         if strides[axis] != others[axis] and shape[axis] != 1:
@@ -150,7 +151,7 @@ cdef Layout new_layout(tuple shape, tuple strides, Item item, bint readonly):
 
 
 cdef Layout packed_layout(np.ndarray array, bint fortran, bint readonly):
-    """Of a host array's copy on the device."""
+    """The layout that a host array's copy has on the device."""
     cdef Item item = item_of(<np.dtype>np.PyArray_DESCR(array))
     cdef tuple shape = PyArray_IntTupleFromIntp(np.PyArray_NDIM(array), np.PyArray_DIMS(array))
     strides = packed_strides(shape, item.itemsize, True) if fortran else None
@@ -158,7 +159,7 @@ cdef Layout packed_layout(np.ndarray array, bint fortran, bint readonly):
 
 
 def layout_of(tuple shape not None, np.dtype dtype not None):
-    """Of a C-contiguous array."""
+    """The layout of a C-contiguous array."""
     return new_layout(shape, None, item_of(dtype), False)
 
 
@@ -178,7 +179,7 @@ cdef class Foreign:
         self.owner, self.address, self.layout, self.stream = owner, address, layout, stream
 
     def dtype(self):
-        """For making one of our arrays, or one of NumPy's, from it."""
+        """Return its dtype for an array of ours or NumPy's, or raise if it is a `stand_in`."""
         if name := stands_for(self.layout.dtype):
             bits = 8 * self.layout.itemsize
             raise TypeError(

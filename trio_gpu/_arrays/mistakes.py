@@ -1,7 +1,7 @@
 """The errors for arguments that are not what their caller takes them for.
 
-Advice is followed without thought, so none of it may lead to a result that is silently wrong. No
-message here shows a value, since that may be a key.
+People follow an error's advice as it stands, so none here may lead to a result that is silently
+wrong. No message shows a value, since that may be a key.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ def check_awaited(value: object, name: str) -> None:
 
 
 def check_our_calls_awaited(values: Iterable[object], name: str) -> None:
-    """For values that go to a thread, which could run another library's coroutine but not ours."""
+    """Refuse an unawaited trio_gpu call among a thread's arguments.
+
+    Other coroutines are allowed, because the thread may mean to run them.
+    """
     for value in values:
         if isinstance(value, CoroutineType) and value.cr_frame is not None:
             module = value.cr_frame.f_globals.get("__name__", "")
@@ -37,7 +40,10 @@ def check_our_calls_awaited(values: Iterable[object], name: str) -> None:
 
 
 def note_unawaited(error: Exception, values: Iterable[object], name: str) -> None:
-    """For values that we only hand on to the user's function, which might have wanted a call."""
+    """Add a note to the error of a user's function, if it was passed an unawaited call.
+
+    We cannot refuse such a value beforehand, because the function might expect a coroutine.
+    """
     for value in values:
         if isinstance(value, CoroutineType) and getcoroutinestate(value) == CORO_CREATED:
             error.add_note(f"{name} is a call of {value.__qualname__}: `await` it first")

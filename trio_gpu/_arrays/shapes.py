@@ -77,7 +77,7 @@ def select(layout: Layout, index: object) -> tuple[int, tuple[int, ...]]:
 
 
 def _one_for_each_axis(index: object, ndim: int) -> list[Any]:
-    """Integers and slices, with a None wherever an axis is to be added."""
+    """Expand an index to an integer or a slice for each axis, with None for each new axis."""
     items = [_parse_index(item) for item in (index if isinstance(index, tuple) else (index,))]
     if Ellipsis not in items:
         items.append(Ellipsis)

@@ -21,13 +21,13 @@ from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_resch
 
 from .._runtime import parking
 
-#: How many rounds Trio keeps going for after it has woken an asyncio task. Often that task is back
-#: by then, and waking an idle guest would take it two thread hand-overs.
+#: After waking an asyncio task, Trio keeps running for this many rounds. That task often makes its
+#: next call by then, and waking an idle guest would cost two hand-overs between threads.
 _LINGER = 2
 
 
 def shielded_from_anyio() -> contextlib.AbstractContextManager[object]:
-    """AnyIO cancels a task again in every iteration of the loop, until it has left the scope."""
+    """Shield a wait from AnyIO, which cancels a task again on every iteration of the loop."""
     if "anyio._backends._asyncio" not in sys.modules:
         return contextlib.nullcontext()
     scope: contextlib.AbstractContextManager[object] = sys.modules["anyio"].CancelScope(shield=True)
@@ -35,7 +35,7 @@ def shielded_from_anyio() -> contextlib.AbstractContextManager[object]:
 
 
 class Call(asyncio.Future[Any]):
-    """A task passes its `cancel` on to the future that it awaits, and this one to Trio."""
+    """The future of one call. Cancelling the task that awaits it cancels the Trio task too."""
 
     #: The scope of its Trio task, while that is at work on it.
     scope: trio.CancelScope | None = None
@@ -63,7 +63,7 @@ class Call(asyncio.Future[Any]):
             self.set_exception(error)
 
     def detach(self) -> None:
-        """Its Trio task has done with it."""
+        """Note that the Trio task has finished with this call, including any clean-up."""
         self.scope = None
         if self.cleaned_up is not None:
             self.cleaned_up.set()
@@ -126,14 +126,18 @@ class _Worker:
                         if self.call.cleaned_up is not None:
                             break
                         await self._wait_for_next(nobody)
-                if self.call is not None:  # its caller has used the scope up
+                # The call was cancelled, and a cancelled scope cannot be reused.
+                if self.call is not None:
                     self.scope = trio.CancelScope()
                     await self._wait_for_next(nobody)
         finally:
             calls.retire(self)
 
     async def _answer(self) -> None:
-        """Raises `trio.Cancelled`, and leaves the call unanswered, if that is all there is."""
+        """Run the call and answer it.
+
+        If it raises only `trio.Cancelled`, that propagates instead.
+        """
         assert self.call is not None
         try:
             coroutine = self.async_fn(*self.args)
@@ -166,7 +170,10 @@ class _Worker:
         return Abort.SUCCEEDED
 
     def wake(self, _: object = None) -> None:
-        """If it has been given no call, it ends."""
+        """Wake the idle worker.
+
+        It runs the call that it has been given, or ends if there is none.
+        """
         if self.is_idle:
             self.is_idle = False
             reschedule(self.task)
@@ -179,7 +186,7 @@ class Calls:
         self._workers: dict[asyncio.Task[Any], _Worker] = {}
         #: For each Trio task here, the asyncio task that it acts for.
         self.callers: dict[Task, asyncio.Task[Any]] = {}
-        #: Calls that the end has cut off. What they raise depends on why it came.
+        #: Calls that were cut off by the block's end. They are failed once we know why it ended.
         self._unanswered: list[Call] = []
         #: The task in `serve`, and how many more rounds it is to cause.
         self._sleeper: parking.Group = {}
@@ -227,7 +234,10 @@ class Calls:
             call = caller = worker = None  # type: ignore[assignment]
 
     def _worker_of(self, caller: asyncio.Task[Any]) -> _Worker | None:
-        """There is none if the nursery has been cancelled, and its worker is on its way out."""
+        """Return the caller's worker, starting one if need be.
+
+        Returns None if the nursery has been cancelled and that worker is about to end.
+        """
         if (worker := self._workers.get(caller)) is None:
             worker = self._workers[caller] = _Worker(self, caller)
             self._nursery.start_soon(worker.serve, name=caller.get_name())
@@ -253,7 +263,10 @@ class Calls:
                 self._unanswered.append(call)
 
     def fail_unanswered(self, make_error: Callable[[], Exception]) -> None:
-        """It has ended. Workers are left only if a signal handler tore Trio's run down."""
+        """Fail every call that the block's end cut off.
+
+        Workers remain at this point only if a signal handler tore Trio's run down.
+        """
         self.closed = True
         self._sleeper.clear()
         for worker in list(self._workers.values()):

@@ -82,7 +82,8 @@ class _EitherLibrary(AbstractAsyncContextManager[T]):
                     assert isinstance(self._entered, _Block)
                     with trio.CancelScope(shield=True):
                         await self._entered.body_ended.wait()
-                        # With that, a call that has been made has had two rounds to arrive.
+                        # This second round lets calls that the body has already made reach their
+                        # Trio tasks before the manager closes.
                         await trio.lowlevel.checkpoint()
         finally:
             del bridge.calls.callers[task]
@@ -225,7 +226,8 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
     # The asyncio half.
 
     async def __aenter__(self) -> Portal[T]:
-        # No frame that an error passes through keeps the task, which may end with that error.
+        # Keep the task in no local variable. It may end with an error whose traceback has this
+        # frame, and that would form a cycle.
         loop = _asyncio_task("open_portal").get_loop()
         if self.loop is not None:
             raise RuntimeError("a portal is entered only once: call open_portal again")
@@ -257,7 +259,10 @@ class _Block(AbstractAsyncContextManager[Portal[T]]):
         return await self._leave(error)
 
     async def _leave(self, error: BaseException | None) -> bool:
-        """Wait for the Trio half, and raise what it has to add. Says if it swallowed `error`."""
+        """Wait for the Trio half, and raise any new error.
+
+        Returns whether it suppressed `error`.
+        """
         self._left = self.refuses = True
         cancelled = error if isinstance(error, asyncio.CancelledError | GeneratorExit) else None
         if cancelled is None:

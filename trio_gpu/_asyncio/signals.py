@@ -59,7 +59,8 @@ class DeferredSignals:
             # uvloop's own handler only notes the signal, and a late note would count as another.
             if getattr(handler, "__self__", None) is self._loop:
                 continue
-            # `asyncio.Runner.run` takes its handler out when its task is done, if it finds it.
+            # When its task is done, `asyncio.Runner.run` removes its handler only if that is still
+            # the installed one. So we put it back by then.
             if (task := getattr(handler, "keywords", {}).get("main_task")) is not None:
                 if task.done():
                     continue

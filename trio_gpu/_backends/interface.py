@@ -63,7 +63,7 @@ class Function:
         self.handle, self.max_threads, self.max_shared_bytes = handle, max_threads, max_shared_bytes
 
     def fits(self, config: LaunchConfig) -> bool:
-        """Whether the device can run so many of its blocks. Quick."""
+        """Whether the device can run a launch of that shape. Quick."""
         return True
 
 
@@ -82,13 +82,13 @@ class BackendStream(Queue, ABC):
 
     @abstractmethod
     def explain(self, result: int, *, is_refusal: bool) -> NoReturn:
-        """Raise for an error of the driver's. A refusal's work can still be taken back."""
+        """Raise the exception for a driver's error: `Refusal` if `is_refusal`, or else a fault."""
 
     def block_until_room(self) -> None:
-        """The caller is about to submit more than its share, and would rather block than not."""
+        """Block until the stream has room. A backend whose driver blocks by itself need not."""
 
     def wait_record(self) -> bytes:
-        """With which another stream of ours waits for its present work, where there is no event."""
+        """Return a record that makes another of our streams wait for this one, with no event."""
         assert self.handle is not None
         return command(WAIT_STREAM, self.handle)
 
@@ -98,7 +98,7 @@ class BackendStream(Queue, ABC):
 
     @abstractmethod
     def numba_stream(self) -> Any:
-        """Once `become_blocking` has been called."""
+        """The stream as a numba stream. Call `become_blocking` first."""
 
     def become_blocking(self) -> None:
         """From now on, it and the default stream wait for each other, as numba's streams do.
@@ -152,7 +152,7 @@ class Memory(ABC):
 
     @abstractmethod
     def wipe(self, ranges: list[tuple[int, int]]) -> None:
-        """Zero so many bytes at each address, and return when that is done. Slow."""
+        """Zero each range, given as an address and a size, and return when that is done. Slow."""
 
     @abstractmethod
     def available(self) -> int:
@@ -180,17 +180,24 @@ class Backend(ABC):
     freeing_waits = False
 
     def attached(self, *, for_our_calls: bool = False) -> AbstractContextManager[object]:
-        """Lets this thread use the device through other libraries, and then puts it back. Quick.
+        """Make the device current in this thread for a block, and then restore the thread. Quick.
 
-        With `for_our_calls`, they are also kept from spoiling another thread's graph capture.
+        With `for_our_calls`, driver calls in the block also cannot spoil a graph that another
+        thread is capturing.
         """
         return nullcontext()
 
     def make_current(self) -> None:  # noqa: B027
-        """As `attached`, but for good: for a thread of our own. Quicker."""
+        """Make the device current and leave it so, in a thread of our own.
+
+        Quicker than `attached`.
+        """
 
     def device_of(self, address: int) -> int | None:
-        """Which GPU has this memory, if there are several and it is one's own. Quick."""
+        """The index of the GPU that owns this address. Quick.
+
+        It is None if there is only one GPU, or if the memory is not one GPU's own.
+        """
         return None
 
     @abstractmethod

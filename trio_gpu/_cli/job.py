@@ -62,7 +62,7 @@ class Job:
         self.digest = await load_crypto().sha256(gpu, self.message)
 
     async def forget(self, gpu: GpuContext) -> None:
-        """So that one way cannot pass on the results of another."""
+        """Clear the results, so that the next check cannot pass on those of an earlier run."""
         self.digest = b""
         await gpu.to_device(0, out=self.ciphertext)
         await gpu.synchronize()
@@ -78,7 +78,7 @@ class Job:
 
 @functools.cache
 def load_crypto() -> ModuleType:
-    """Imported late: numba's simulator breaks it, and opening the device is what explains that."""
+    """Import `crypto` late. Under numba's simulator that fails, and opening the device says why."""
     from .. import crypto
 
     return crypto

@@ -12,13 +12,14 @@ from .releases import ReleaseCheck
 
 
 class _Library(NamedTuple):
-    #: Our module for it, whose `kernel_for` is like the one below. It imports the library.
+    #: Our module for this library, which has its own `kernel_for`. It is imported on first use,
+    #: because it imports the library.
     module: str
     #: The first release whose launches we know. See `releases` for later ones.
     oldest: tuple[int, int]
 
 
-#: By the package that defines the class of their kernels.
+#: Keyed by the package that defines the class of the library's kernels.
 _LIBRARIES = {
     "numba_cuda_mlir": _Library(".numba_mlir", (0, 6)),
     "triton": _Library(".triton_jit", (3, 5)),

@@ -41,7 +41,7 @@ class Step(NamedTuple):
 
 
 def of_functions(functions: Iterable[Sequence[Step]]) -> Axes:
-    """From a kernel and all that it calls."""
+    """The axes of a kernel, given its instructions and those of every function that it calls."""
     return combined(map(_of_function, functions))
 
 
@@ -63,7 +63,7 @@ def of_text(text: str) -> Axes:
 
 
 def of_linked(file: object) -> Axes:
-    """For what either numba links to a kernel: a path, or an object that has the `data`."""
+    """The axes of a file that is linked to a numba kernel: a path, or an object with `data`."""
     if isinstance(file, str | os.PathLike) and Path(file).suffix in (".cu", ".ptx"):
         return of_text(Path(file).read_text("latin-1"))
     if isinstance(text := getattr(file, "data", None), str):
@@ -96,7 +96,7 @@ def _llvm_steps(function: str) -> list[Step]:
 
 
 def special_registers(text: str) -> list[str]:
-    """Those that the text reads, with a thread's and a block's position under one name."""
+    """The special registers in the text. A block's position gets the same name as a thread's."""
     return [f"%{size}tid.{axis}" for size, axis in _SPECIAL.findall(text)]
 
 
@@ -126,7 +126,8 @@ def _of_function(steps: Sequence[Step]) -> Axes:
     def is_position(names: list[str]) -> bool:
         return any(name.startswith("%tid.") for name in writes.traced_back([*names], sources))
 
-    # After `if i == j`, the optimizer writes `i` for `j`, so this may be the only use that is left.
+    # Comparing two positions counts as using both. After `if i == j` the optimizer replaces `j`
+    # with `i`, so the comparison may be the only use of `j` that is left.
     for operands in compared:
         if sum(map(is_position, operands)) > 1:
             used += _names(operands)

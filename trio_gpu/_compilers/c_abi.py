@@ -1,4 +1,4 @@
-"""Kernels that are declared in CUDA C++ or PTX, and whose library has their one compiled form.
+"""Kernels written in CUDA C++ or PTX, which are compiled once whatever their arguments.
 
 An array is its address, a NumPy scalar or record is its bytes, and None is a null pointer. The
 driver knows the size of each parameter but not its type, so sizes are all that can be checked.
@@ -84,7 +84,7 @@ class CKernel(Kernel):
         )
 
     def find(self, signature: Hashable, config: LaunchConfig | None) -> LaunchPlan | None:
-        """Once it is loaded, it is warm for any arguments, and wrong ones are refused at once."""
+        """Once the kernel is loaded, make a plan for any signature at once, or refuse it."""
         plan = super().find(signature, config)
         if plan is None and self._loaded is not None:
             plan = self._keep(self.key(signature, config), self._plan(self._loaded, signature))

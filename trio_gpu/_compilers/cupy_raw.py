@@ -112,7 +112,8 @@ def stopping_before_the_load() -> Iterator[None]:
 
         def get_module_and_stop(*args: Any, **options: Any) -> Any:
             module = get_module(*args, **options)
-            # Another kernel of this source has the module, but this function is yet to be loaded.
+            # If we get here, another kernel of this source has loaded the module already. Stop
+            # anyway, because getting the function would load its code.
             if threading.get_ident() == us:
                 raise _Compiled
             return module

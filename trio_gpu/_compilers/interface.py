@@ -54,7 +54,7 @@ class Adapted(NamedTuple):
     """An argument that its compiler has replaced with another. Only that compiler reads `how`."""
 
     how: Hashable
-    #: The argument itself at first, and then in a description, its description.
+    #: The replacement argument. In a description, this is that argument's description instead.
     inner: Any
 
 
@@ -105,7 +105,7 @@ def require_gpu(device: DeviceState, name: str, library: str) -> None:
 class Kernel(ABC):
     """One of a user's kernels, on one device, for the life of the process."""
 
-    #: Goes around each use of the kernel's library.
+    #: A context manager for every use of the kernel's library. See `releases`.
     release_check: ReleaseCheck
     #: Called with every call's arguments, by those kernels that replace some of them.
     adapt: Callable[[Sequence[Any], LaunchContext], Sequence[Any]] | None = None
@@ -113,7 +113,7 @@ class Kernel(ABC):
     default_block: int | None = None
     #: Whether a NumPy record is a scalar, whose value is its bytes, rather than an address.
     records_by_value = False
-    #: Whether any other object is a scalar too, so that it is left to `signature` to refuse it.
+    #: Whether objects of other types are passed on as scalars, for `signature` to accept or refuse.
     takes_objects = False
 
     def __init__(self, device: DeviceState, name: str) -> None:
@@ -125,7 +125,7 @@ class Kernel(ABC):
         self.sensitive: set[Hashable] = set()
         #: Those that have passed `check_signature`.
         self.checked: set[Hashable] = set()
-        #: What launches have worked out, by their descriptions. See `_ops.binding`.
+        #: Caches a `Form` for each tuple of argument descriptions. See `_ops.binding`.
         self.forms: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
         self._loading = threading.Lock()
@@ -135,30 +135,34 @@ class Kernel(ABC):
         """What decides which machine code runs. Quick."""
 
     def variant(self, signature: Any) -> Variant | None:
-        """For a kernel that is compiled for its values."""
+        """If the code depends on the arguments' values, return a function giving the variant."""
         return None
 
     def check_signature(self, signature: Any) -> None:  # noqa: B027
-        """While it is cold, refuse what compiling would, as far as that is quick to tell."""
+        """Before compiling, raise for any mistake in the signature that is quick to find."""
 
     def check_request(self, config: LaunchConfig) -> None:  # noqa: B027
         """Refuse a configuration that it could not even be compiled for."""
 
     @abstractmethod
     def _compile(self, signature: Any, config: LaunchConfig | None) -> tuple[Load, bool]:
-        """Slow. Also says whether the code is for that configuration alone."""
+        """Compile, and return a loader and whether the code suits only that configuration. Slow."""
 
     def depends_on(self, signature: Hashable) -> Depends | None:
         return Depends.ON_CONFIG if signature in self.sensitive else None
 
     def key(self, signature: Hashable, config: LaunchConfig | None) -> Hashable:
-        """It can change once, when the signature is first compiled."""
+        """The key of `compiled` and `plans`.
+
+        It can change once: compiling a signature may show that its code depends on the
+        configuration.
+        """
         if config is None or (depends := self.depends_on(signature)) is None:
             return signature, None
         return signature, config.block if depends is Depends.ON_BLOCK else config
 
     def unwrap(self, argument: Any) -> Hinted | None:
-        """numba's wrappers of arrays serve for every kind of kernel."""
+        """Unwrap numba's `cuda.In`, `cuda.Out` or `cuda.InOut`, for any kind of kernel."""
         for hints in filter(None, map(sys.modules.get, _HINTS)):
             if isinstance(argument, hints.In | hints.Out):
                 return Hinted(argument.value, isinstance(argument, hints.Out))
@@ -189,7 +193,7 @@ class Kernel(ABC):
                 self._keep(key, self.compiled[key]())
 
     def _forget_on_recompile(self, dispatcher: Any) -> None:
-        """In either numba, a kernel sees its globals' new values after `recompile()`."""
+        """Drop our code on `dispatcher.recompile()`, so that launches see changed globals."""
         recompile = dispatcher.recompile
 
         def recompile_and_forget() -> None:

@@ -1,6 +1,7 @@
 """As `numba_cuda.declared`, for numba-cuda-mlir, which also takes annotations for a signature.
 
-We never import that library ourselves. If the user has not yet, it is changed when they do.
+We never import that library ourselves. If the user has not imported it yet, we patch it when they
+do.
 """
 
 from __future__ import annotations
@@ -43,7 +44,8 @@ def _defer_in(module: ModuleType) -> None:
     compile_now = module.MLIRDispatcher.compile
 
     def compile_later(dispatcher: Any, sig: Any, *args: Any, **kwargs: Any) -> Any:
-        # Only the decorator puts it in this map. Other callers do want its machine code.
+        # A dispatcher is in this map only while its decorator runs. Any other caller really needs
+        # the machine code.
         being_defined = sys.modules[f"{_ITS_NUMBA}.core.typeinfer"]._temporary_dispatcher_map
         if being_defined.get(dispatcher.py_func.__name__) is not dispatcher:
             return compile_now(dispatcher, sig, *args, **kwargs)

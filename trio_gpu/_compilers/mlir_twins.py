@@ -33,7 +33,7 @@ _OPTIONS = "debug", "opt", "device", "inline", "fastmath", "launch_bounds", "lin
 
 
 class Twins:
-    """Those of one kernel and of the device functions that it calls."""
+    """Makes the twins of one kernel, and of the device functions that it calls."""
 
     def __init__(self) -> None:
         self._made: dict[Any, Any] = {}
@@ -92,7 +92,7 @@ class Twins:
 
 
 def has_declared_types(dispatcher: Any) -> bool:
-    """A twin would not convert its arguments to those."""
+    """Whether it declares its argument types. A twin would not convert its arguments to them."""
     annotations = dispatcher.py_func.__annotations__.values()
     return not dispatcher._can_compile or any(map(_is_theirs, annotations))
 

@@ -122,7 +122,10 @@ class MlirKernel(Kernel):
         return partial(self._load, arguments, metadata, facts), False
 
     def _compile_for(self, argtypes: tuple[Any, ...]) -> Any:
-        """A dispatcher keeps to the first card that it meets, so another card needs a copy."""
+        """Compile for our card.
+
+        A dispatcher sticks to its first card, so we may need a copy of it.
+        """
         backend: Any = self.device.backend
         capability = backend.compute_capability
         dispatcher, options = self._dispatcher, self._dispatcher.targetoptions
@@ -196,7 +199,8 @@ def _axes(compiled: Any) -> Axes | None:
     metadata = compiled.metadata
     code, linked = metadata.get("ptx"), metadata.get("linked_external_link_items") or ()
     guess = axes.of_text(metadata["mlir_module_optimized"])
-    # With link-time optimization, PTX takes a second link, which cannot take every kind of file.
+    # With link-time optimization, getting PTX takes a second link, which fails for some kinds of
+    # linked file.
     if not code and not linked and guess.indexed - {"x"}:
         code = get_lto_ptx(compiled)
     own = ptx.axes_of(code, metadata["func_name"]) if code else guess

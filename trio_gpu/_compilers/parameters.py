@@ -28,7 +28,7 @@ class Parameter(NamedTuple):
     offset: int
     #: As `struct` spells it, which also gives its size.
     format: str
-    #: Which of the call's values it comes from. With None, it is always `constant`, or zeros.
+    #: The index of the call's value that it comes from. With None, it is `constant`, or zeros.
     source: int | None
     convert: Callable[[Any], Any] | None = None
     part: Part = Part.VALUE
@@ -47,7 +47,7 @@ class ExceptionReport(NamedTuple):
 
     #: The addresses of 4-byte fields. The first is 0 unless there was an exception.
     fields: Sequence[int]
-    #: From the fields' bytes.
+    #: Turns the fields' bytes into the exception, if there was one.
     read: Callable[[bytes], BaseException | None]
 
 
@@ -75,7 +75,7 @@ class Parameters(list[Parameter]):
         self.append(Parameter(offset, format, source, convert, **details))
 
     def add_axes(self, source: int, ndim: int, unit: int = 1) -> None:
-        """An array's lengths, and then its strides in so many bytes."""
+        """Add an array's lengths, and then its strides in units of `unit` bytes."""
         for part in Part.LENGTH, Part.STRIDE:
             for axis in range(ndim):
                 self.add("q", source, part=part, axis=axis, unit=unit)
@@ -85,7 +85,7 @@ class Parameters(list[Parameter]):
 
 
 def single(value: Any) -> float:
-    """As C rounds it. `struct` would raise for a number that is too large for 32 bits."""
+    """Round to a C float. `struct` would raise for a number that is too large for 32 bits."""
     return ctypes.c_float(value).value
 
 

@@ -38,20 +38,21 @@ cdef class LaunchPlan:
         self.name, self.function, self.parameters = name, function, parameters
         self.max_threads, self.max_shared_bytes = function.max_threads, function.max_shared_bytes
         self.cooperative = function.cooperative
-        #: The values that are addresses of arrays which it may write. None means any.
+        #: The indices of the values whose arrays the kernel may write. None means any of them.
         self.written = None if written is None else frozenset(written)
         #: At most how often a thread reads or writes its arrays, if that is known.
         self.most_accesses = most_accesses
-        #: None if its code cannot be read.
+        #: The `Axes` that it indexes along, or None if we cannot read its code.
         self.axes = axes
         if axes is not None:
             self.indexed_axes, self.seen_axes = as_bits(axes.indexed), as_bits(axes.seen)
         #: For code that is written for a block and not a thread: how many items it takes at once.
         self.items_per_block = items_per_block
-        #: For code that has its own demands: it completes a call's configuration, or refuses it.
-        #: It is called only once if it gives every call the same block and shared bytes.
+        #: An optional function that completes a launch's configuration, or refuses it. With
+        #: `is_configured_once`, its first block and shared bytes are reused for every launch.
         self.configure, self.is_configured_once = configure, is_configured_once
-        #: Launches that leave a report take turns, on whichever streams they are.
+        #: Where a `debug=True` kernel reports its exceptions. All its launches share that place, so
+        #: they run one at a time, on whichever streams they are.
         self.report, self.report_lock = report, threading.Lock()
 
         cdef Py_ssize_t nbytes = max([each.offset + each.size for each in parameters], default=0)
@@ -82,8 +83,10 @@ cdef class LaunchPlan:
         PyMem_Free(self.slots)
 
     def mark_accepted(self):
-        """It is `routine` if a launch needs nothing but its record: the driver has accepted one
-        before, and there is no report to fetch.
+        """Note that the driver has accepted a launch.
+
+        Later ones are then `routine`, and need only their record, unless there is a report to
+        fetch.
         """
         self.routine = self.report is None
 
@@ -91,7 +94,7 @@ cdef class LaunchPlan:
         self.last_reporter = submission
 
     cdef apply_configure(self, config):
-        """`config` gives a `LaunchConfig`. Only the result's block and shared bytes count."""
+        """Call `configure`, or reuse its result. Only the block and the shared bytes are used."""
         if self.fixed_config is not None:
             return self.fixed_config
         configured = self.configure(config.as_tuple())

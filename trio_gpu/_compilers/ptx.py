@@ -31,14 +31,14 @@ _NAME = re.compile(r"(?<![\w.$%])[%$A-Za-z_][$\w]*")
 _INSTRUCTION = re.compile(
     r"(?:[\s{}]|[$\w]+:(?!:))*(?:@!?[%$\w]+\s+)?([\w.:]+)\s*(\{[^}]*\}|[^,]*)(.*)", re.S
 )
-#: These only look at their operands, and give nothing that points where those do.
+#: These instructions only read, and their results cannot point where their operands do.
 _READS = re.compile(r"(?:ldu?|setp|bra|prefetchu?|cp\.async\.c[ag]\.shared|\.reg)\b")
-#: These give something that may point where their operands do. Any other may write.
+#: The results of these may point where their operands do. Any other instruction may write.
 _DERIVES = re.compile(r"(?:ld\.param|mov|cvta?|selp|addc?|subc?|madc?|mul|sh[lr]|and|x?or)\b")
 
 
 def facts(ptx: str | None, parameters: Sequence[Parameter]) -> dict[str, Any]:
-    """What a `LaunchPlan` wants to know, if there is PTX with just these parameters to tell it."""
+    """The options for a `LaunchPlan` that can be read from the PTX of a kernel, if there is any."""
     if not ptx:
         return {}
     code = _NOISE.sub("", ptx)
@@ -54,7 +54,7 @@ def facts(ptx: str | None, parameters: Sequence[Parameter]) -> dict[str, Any]:
 
 
 def axes_of(ptx: str, entry: str) -> Axes | None:
-    """Those of one of the module's kernels, with all that it calls. None if it has no such."""
+    """The axes of the kernel `entry` and all that it calls, or None if the module lacks it."""
     _, *parts = _FUNCTION.split(_NOISE.sub("", ptx))
     bodies: defaultdict[str, str] = defaultdict(str)
     for name, body in zip(parts[::2], parts[1::2], strict=True):
@@ -78,14 +78,17 @@ def _steps(body: str) -> list[axes.Step]:
 
 
 def reads_parameter(ptx: str, index: int) -> bool:
-    """Whether the module's only kernel does. A negative index counts from the last."""
+    """Whether the module's only kernel reads that parameter.
+
+    A negative index counts from the end.
+    """
     code = _NOISE.sub("", ptx)
     [entry] = _ENTRY.finditer(code)
     return _NAME.findall(entry[1].split(",")[index])[-1] in _NAME.findall(code[entry.end() :])
 
 
 def written_parameters(ptx: str) -> set[int] | None:
-    """The indices of those that it may write through, or None if that cannot be told.
+    """The indices of the parameters that the kernel may write through, or None if unknown.
 
     As in `writes.py`, a pointer counts as written unless all that is ever done with it, and with
     whatever is computed from it, is to load. Registers of the same name count as one, which errs

@@ -46,7 +46,7 @@ _WARP = 32
 _CONSTEXPR = "constexpr"
 #: The columns of tensor memory that Triton's launch allows, and the cards that have more.
 _TENSOR_COLUMNS, _MORE_TENSOR_COLUMNS = 512, {107: 576}
-#: Launching without the second only forgoes an overlap with the kernel before.
+#: We ignore `launch_pdl`. That is safe, and only forgoes an overlap with the previous kernel.
 _KNOWN_LAUNCH_OPTIONS = {"launch_cooperative_grid", "launch_pdl"}
 #: In Triton's IR, the shape of a tile of addresses.
 _TILE = re.compile(r"tensor<([\dx]+)x!tt\.ptr")
@@ -65,7 +65,7 @@ _SCALARS: dict[str, tuple[str, Convert | None]] = {
 
 #: A type as Triton spells it, and "D" if 16 divides the value. Or "constexpr", and the value.
 _Specialization = tuple[str, Any]
-#: Gives that of a scalar, or of an array's address.
+#: Gives the specialization of a scalar, or of an array's address.
 _Rule = Callable[[Any], _Specialization]
 
 
@@ -109,7 +109,7 @@ class TritonKernel(Kernel):
             for parameter in function.params
             if parameter.name in self._options
         }
-        #: Those for which a call gives arguments, in order.
+        #: The parameters for which a call gives arguments, in order.
         self._positional = [each for each in function.params if each.name not in self._keywords]
         #: How many of those come before `*args`, if it has that.
         self._before_star = next(
@@ -177,7 +177,7 @@ class TritonKernel(Kernel):
         return variant
 
     def _check_unchanged(self) -> None:
-        """Its code depends on these things too, and Triton's launch looks at them every time."""
+        """Raise if a hook, a global or the config has changed, as Triton's own launch checks."""
         if self._function.pre_run_hooks:
             raise self._unsupported("has pre-run hooks")
         for (name, _), (value, scope) in self._function.used_global_vals.items():
@@ -193,7 +193,10 @@ class TritonKernel(Kernel):
             )
 
     def _rules(self, parameter: Any, kind: Any, nested: bool = False) -> Iterator[_Rule]:
-        """One for each of an argument's values. Options and annotations do not reach a tuple's."""
+        """Yield a rule for each of an argument's values.
+
+        A parameter's options and annotation do not apply to the items of a tuple.
+        """
         annotation = "" if nested else parameter.annotation_type
         if type(kind) is TupleOf and not annotation:
             for item in kind.items:
@@ -264,7 +267,7 @@ class TritonKernel(Kernel):
         return partial(self._load, source, compiled.asm["cubin"], metadata, facts), True
 
     def _check_launch(self, metadata: Any, code: str | None) -> None:
-        """Refuse code that needs more of its launch than we do, in a later release too."""
+        """Refuse a kernel that needs launch features we lack, including those of later releases."""
         demands = {name for name, value in metadata._asdict().items() if value}
         if any(name.endswith("scratch_size") for name in demands):
             raise self._unsupported("needs scratch memory, for a tensor descriptor or a profile")
@@ -273,8 +276,9 @@ class TritonKernel(Kernel):
         launch_options = {name for name in demands if name.startswith("launch_")}
         if unknown := sorted(launch_options - _KNOWN_LAUNCH_OPTIONS):
             raise self.release_check.refusal(f"launches it with {', '.join(unknown)}")
-        # Sizes alone would not show that the scratch pointers had changed places with arrays. A
-        # kernel without scratch memory reads them only to pass them to a function that it calls.
+        # Check that the last two parameters are still the scratch pointers. Their sizes cannot tell
+        # them from arrays. But this kernel has no scratch memory, so it never reads them, unless it
+        # passes them to a function that it calls.
         is_simple = code and not re.search(r"\bcall(?:\.uni)?\s", code)
         if code and is_simple and any(ptx.reads_parameter(code, index) for index in (-2, -1)):
             raise self.release_check.refusal(
@@ -386,7 +390,10 @@ def _constant_rule(kind: Any) -> _Rule | None:
 
 
 class _Constant:
-    """Equal to another only if both compile alike, which 0.0 and -0.0, or 1 and True, do not."""
+    """A constexpr that equals another only if both compile to the same code.
+
+    0.0 and -0.0 do not, and nor do 1 and True.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value.item() if isinstance(value, np.generic) else value
@@ -423,12 +430,12 @@ def _tuple(cls: Any, items: list[Any]) -> Any:
 
 
 class _Source:
-    """One variant, as Triton's compiler is told of it and as its parameters lie."""
+    """Builds the source that Triton compiles for one variant, and the layout of its parameters."""
 
     def __init__(self, function: Any, variant: Sequence[Any]) -> None:
         self._function = function
         self._types: dict[str, Any] = {}
-        #: Both by path: the number of an argument, and then places in tuples.
+        #: Both are keyed by a path: an argument's number, and then indices into its tuples.
         self._constants: dict[tuple[int, ...], Any] = {}
         self._attributes: dict[tuple[int, ...], Any] = {}
         self.parameters = Parameters()

@@ -20,9 +20,9 @@ _FOREIGN = re.compile(
 NAME = re.compile(r'%(?:"[^"]*"|[\w.$-]+)')
 _INSTRUCTION = re.compile(rf"\s+(?:({NAME.pattern}) = )?(?:\w*tail )?(\w+)(.*)")
 _COPY_INTRINSIC = re.compile(r"@llvm\.mem(?:cpy|move)[^(]*\([^,]*")
-#: These only look at their operands, and give nothing that points where those do.
+#: These instructions only read, and their results cannot point where their operands do.
 _READS = frozenset({"load", "icmp", "br", "switch"})
-#: These give something that may point where their operands do. Any other may write.
+#: The results of these may point where their operands do. Any other instruction may write.
 _DERIVES = frozenset(
     "getelementptr bitcast addrspacecast ptrtoint inttoptr phi select freeze extractvalue "  # noqa: SIM905
     "insertvalue add sub mul shl lshr ashr and or xor zext sext trunc".split()
@@ -30,7 +30,7 @@ _DERIVES = frozenset(
 
 
 def written_parameters(modules: Sequence[str], kernel: str) -> set[int] | None:
-    """Their indices, counted from the last as negative numbers. None if that cannot be told."""
+    """The indices of the written parameters, as negative numbers from the end. None if unknown."""
     if (functions := flattened(modules, kernel)) is None:
         return None
     sources: defaultdict[str, list[str]] = defaultdict(list)
@@ -49,7 +49,7 @@ def written_parameters(modules: Sequence[str], kernel: str) -> set[int] | None:
 
 
 def instructions(function: str) -> Iterator[tuple[str, str, str]]:
-    """The result, if any, the opcode and the operands of each."""
+    """Yield each instruction's result (or ""), its opcode and its operands."""
     # The cases of a switch, labels and blank lines name no value.
     for instruction in filter(None, map(_INSTRUCTION.match, function.splitlines())):
         yield instruction[1] or "", instruction[2], instruction[3]

@@ -8,26 +8,29 @@ from itertools import chain
 from statistics import median_low
 from typing import NamedTuple
 
-#: The next batch is slower than all of these about once in as many times.
+#: How many of the latest batches we learn from. About one batch in that many will be slower than
+#: all of them.
 REMEMBERED = 32
-#: Every estimate is this much too long, so that an answer is not planned for the last instant.
+#: Every estimate is multiplied by this, so that no answer is planned for the last instant.
 MARGIN = 1.1
 #: Between weights that differ by less than this factor, a slope would be mostly noise.
 SPREAD = 1.5
-#: A batch may be so many times as heavy as those that went well, whatever one slow one suggests.
+#: One slow batch does not stop us from trying batches up to this many times as heavy as those that
+#: went well.
 GROWTH = 2
 
-#: Its weight, and the seconds that it took.
+#: A batch's weight, and the seconds that it took.
 _Batch = tuple[float, float]
 
-#: Some clients hang up at any load, and a few wait very long first. So we disregard the longest
-#: waits: a few, and this share of the count of items served. That bounds the work that they waste.
+#: Some clients hang up at any load, and a few of them wait very long first. So we ignore the
+#: longest waits: `FEW` of them, plus `DISREGARDED` times the number of items served. That also
+#: bounds the share of work that such clients can waste.
 FEW, DISREGARDED = 2, 0.05
 #: A submitter is patient once it has waited this many times as long as the leavers did.
 OUTLASTED = 1.25
 #: An overload is over when the queue is empty, and nobody has left for this many timeouts.
 CALM = 4
-#: The most waits that we keep from the time of one batch, which may be very long.
+#: The most departures that we record during one batch, which may run for very long.
 MOST_WAITS = 4096
 
 #: Submitters have come straight back if it took them less than this share of a batch's time.
@@ -37,7 +40,7 @@ WINDOW = 0.4
 PROMPT = 0.05
 #: We wait once our confidence is this high. A prompt return adds 1 to it.
 CONVINCED, MOST_CONFIDENCE = 3.0, 6.0
-#: What a batch whose submitters stay away takes from the confidence.
+#: Subtracted from the confidence after a batch whose submitters did not come back.
 DISAPPOINTMENT = 2.0
 
 
@@ -50,8 +53,8 @@ class Estimate(NamedTuple):
     #: Seconds for a unit of weight, below that point and above it.
     slope_below: float = 0.0
     slope_above: float = 0.0
-    #: Factors by which remembered batches overran the line: nine in ten by no more than the first,
-    #: and none by more than the second.
+    #: How much longer than the line the remembered batches took, as a factor. Nine in ten stayed
+    #: within `usual_overrun`, and all within `worst_overrun`.
     usual_overrun: float = 1.0
     worst_overrun: float = 1.0
 
@@ -112,16 +115,18 @@ def _line(light: list[_Batch], heavy: list[_Batch], earlier_slope: float) -> Est
         light_weight, light_seconds = _medians(light)
         slope = min(max((seconds - light_seconds) / (weight - light_weight), 0.0), steepest)
         return Estimate(weight, seconds, slope, slope)
-    # There is no slope to be seen. A size that is thought too slow is never tried, so hope for the
-    # best of smaller batches. Trying a larger one can cost much, so keep what was known.
+    # All the batches weighed about the same, so they show no slope. We assume that smaller batches
+    # are quicker in proportion, because a size that is thought too slow would never be tried. For
+    # larger ones we keep the earlier slope, because a wrong guess there is costly.
     return Estimate(weight, seconds, steepest, min(earlier_slope, steepest))
 
 
 def _doubting(lone: _Batch, light: list[_Batch], earlier_slope: float) -> Estimate:
-    """For a heaviest batch that is alone in its half, and so would be its own median.
+    """Fit the line when only one batch is heavy, so that a median cannot filter out its noise.
 
-    The first batch of a new size is often slow for reasons that pass. So it counts only beyond
-    `GROWTH` times the next heaviest. Batches then grow back in steps, and a wrong one is cheap.
+    The first batch of a new size is often slow for reasons that pass, such as compiling. So its
+    time affects only the estimates for weights above `GROWTH` times the next heaviest batch.
+    Batches then grow back in steps, and a step that proves too large costs little.
     """
     line, trusted = _line(*_halves(light), earlier_slope), GROWTH * max(light)[0]
     if trusted >= lone[0]:

@@ -8,12 +8,14 @@ are those about to expire. So an item that might not last until the end of the b
 over*. That is judged by the longest that the batch may take, because in a long queue a whole batch
 is equally near its deadline, and would be lost together.
 
-Such caution costs little, for being passed over is no refusal. Room that the others leave goes to
-those items, the latest deadline first, as long as the larger batch makes no one in it late. So a
-wrong estimate changes the order, but never leaves the model idle. And where deadlines are too short
-for a full batch, the same rule makes a smaller one. Only an item that has less than half the time
-it needs is kept out of a batch that it would lengthen, for a long batch of such items would leave
-those who arrive meanwhile no time either.
+This caution costs little, because an item that is passed over is not refused. Any room left in the
+batch goes to those items, latest deadline first, as long as the larger batch makes none of its
+items late. So a wrong estimate changes the order, but never leaves the model idle. Where deadlines
+are too short for a full batch, the same rule makes a smaller one.
+
+An item with less than half the time that it needs is the exception: it joins only if that makes the
+batch no slower. A long batch of such items would fail anyway, and would use up the time of the
+items that arrive meanwhile.
 
 An item with no deadline is never passed over. A deadline is read once, but may be put off later. An
 item that is still here after its deadline therefore counts as having none.
@@ -62,7 +64,8 @@ class Batch(Generic[T]):
         self.start, self._max_size = start, max_size
         self.entries: list[Entry[T]] = []
         self.weight = 0.0
-        #: Whether a much heavier batch began before it, and ended while it ran.
+        #: Whether a much heavier batch began before this one and ended while it ran. This one may
+        #: then have spent its time waiting for that batch.
         self.was_behind_heavier = False
 
     def admit(self, entry: Entry[T]) -> bool:
@@ -93,9 +96,11 @@ class BatchQueue(Generic[T]):
         self._times, self._departures, self._returns = BatchTimes(), Departures(), Returns()
         #: Waiting any longer than this for submitters to come back would risk an entry's deadline.
         self._wait_limit = _AT_ONCE
-        #: Nor do we wait once this many entries are here, or other batches would be left none.
+        #: We also stop waiting once this many entries are here, to leave some for the other batches
+        #: that may run at the same time.
         self._fair_share = math.inf
-        #: Whoever had an earlier deadline than this, and kept to it, has been removed.
+        #: Every entry that expired before this time has been removed. So one that is still here
+        #: with an earlier deadline has had its deadline put off.
         self._expired_until = -math.inf
         #: When a batcher that has room for another batch should stop gathering.
         self.start_by = math.inf
@@ -107,14 +112,14 @@ class BatchQueue(Generic[T]):
         return self._weight >= self._max_size or not self.has_room()
 
     def add(self, entry: Entry[T], clock: Callable[[], float]) -> bool:
-        """Says whether the next batch is now due sooner than it was."""
+        """Queue an entry, and return whether the next batch is now due sooner than it was."""
         entry.arrival = now = clock()
         if not self.count:
             self._departures.note_idle(now)
         held_until = self._held_until()
         self._in_line[entry] = None
         self.count += 1
-        # An immense weight would round the others out of the sum.
+        # The share is capped, or adding a huge float to the sum would round the others away.
         entry.share = entry.weight if entry.weight < self._max_size else self._max_size
         self._weight += entry.share
         self._returns.arrive(now)
@@ -133,7 +138,7 @@ class BatchQueue(Generic[T]):
         return self.count == 1 or self.start_by < before or is_released
 
     def _latest_start(self, deadline: float, now: float) -> float:
-        """Waiting for company may use up half of the time that an item has to spare."""
+        """When to stop waiting for more items: once half of this item's spare time has gone."""
         if deadline == math.inf or not self._times.count:
             return math.inf
         return now + (deadline - now - self._times.estimate().longest(self._max_size)) / 2
@@ -209,8 +214,8 @@ class BatchQueue(Generic[T]):
 
     def finish(self, batch: Batch[T], now: float, succeeded: bool) -> None:
         self.running.remove(batch)
-        # The clock may be past a deadline whose submitter has yet to be cancelled. But one that was
-        # past when this batch began has had the whole batch for that.
+        # A submitter is cancelled a little after its deadline, so the present time proves nothing.
+        # But if the deadline had passed when this batch began, the cancellation has come by now.
         self._expired_until = max(self._expired_until, batch.start)
         self._departures.end_period(len(batch.entries))
         # A batch that is sent ahead to a replica waits there for the one before it. If small ones
@@ -223,7 +228,7 @@ class BatchQueue(Generic[T]):
             self._times.add(batch.weight, now - batch.start)
 
     def _on_time(self, now: float) -> Iterator[Entry[T]]:
-        """Those that can count on an answer, in turn. The caller removes each before the next."""
+        """Yield the entries that can be answered in time. The caller must remove each in turn."""
         weight = min(self._weight, self._max_size)
 
         def is_on_time(entry: Entry[T]) -> bool:
@@ -231,8 +236,8 @@ class BatchQueue(Generic[T]):
                 return True
             return now + self._times.estimate().longest(max(weight, entry.weight)) <= entry.deadline
 
-        # These came before all that are in line. Their deadlines have been put off, or batches have
-        # become quicker.
+        # Entries that were passed over arrived before all that are in line. One may be on time
+        # again, because its deadline was put off or batches have become quicker.
         while self._passed_over and is_on_time(entry := next(iter(self._passed_over))):
             yield entry
         while self._passed_over and is_on_time(entry := self._latest_passed_over()):

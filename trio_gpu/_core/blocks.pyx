@@ -14,22 +14,23 @@ def padded(nbytes):
 
 
 cdef class Account:
-    """Bytes in use. Accounts form a tree, whose root is what an allocator holds to its limit.
+    """A count of bytes in use. Accounts form a tree, and an allocator's limit applies to the root.
 
-    An account that has `reserved` bytes counts for at least that many in its parent. So what is
-    taken from it within the reservation costs the parent nothing more.
+    An account counts in its parent for its `reserved` bytes, or for its `used` bytes if those are
+    more. So an allocation that fits within the reservation adds nothing to the parent.
     """
 
     def __init__(self, Account parent=None):
         self.parent = parent
 
     cpdef add(self, Py_ssize_t nbytes):
-        """A negative number releases them."""
+        """Count more bytes as in use, or with a negative number, release some."""
         cdef Py_ssize_t before = self.used
         self.used += nbytes
         if self.parent is not None:
             self.parent.add(max(self.used, self.reserved) - max(before, self.reserved))
-        # Within a reservation nothing is passed up, but those who wait may be waiting for this.
+        # A release within a reservation reaches the parent as 0 bytes. That must notify too,
+        # because a waiting request may be able to use the room in the reservation.
         if self.on_release is not None and nbytes <= 0:
             notify, self.on_release = self.on_release, None
             notify()
@@ -49,13 +50,13 @@ cdef class Account:
         return max(self.reserved - self.used, 0)
 
     def cost(self, nbytes):
-        """By how much taking so many bytes here would raise the root's `used`."""
+        """Return how much the root's `used` would grow if `nbytes` were taken from this account."""
         for account in self.lineage():
             nbytes = max(nbytes - account.undrawn(), 0)
         return nbytes
 
     def when_released(self, notify):
-        """Have it called once, from any thread, when bytes are next released here or below."""
+        """Call `notify` once, from any thread, when this account or a child next releases bytes."""
         self.on_release = notify
 
 
@@ -67,13 +68,13 @@ cdef class Segment:
         self.address, self.size, self.for_small_spans = address, size, for_small_spans
 
     def grow_older(self):
-        """`age` counts the calls of this since it was last in use."""
+        """Add 1 to its `age` if it is unused, and otherwise reset that."""
         self.age = 0 if self.used else self.age + 1
 
 
 @cython.final
 cdef class Span:
-    """A piece of a segment. `spares` is the list that it goes to when it is not in a block."""
+    """A piece of a segment. When no block holds it, it lies in the pool's list `spares`."""
 
     def __init__(self, size_t address, size_t size, Segment segment not None, list spares not None):
         self.address, self.size, self.segment, self.spares = address, size, segment, spares
@@ -92,11 +93,14 @@ cdef class Block:
         account.add(nbytes)
 
     def defer_free_by(self, inherit):
-        """Work that we cannot see may use the memory, so when dropped it passes to `inherit`."""
+        """When this block is dropped, pass its memory to `inherit` in a new block.
+
+        That is for memory which other libraries' work may still be using.
+        """
         self.on_drop = inherit
 
     def mark_secret(self):
-        """What it holds must never be seen by the memory's next user."""
+        """Keep the memory's next user from seeing what it holds now."""
         self.span.secret = True
 
     def __del__(self):

@@ -12,10 +12,9 @@ but the shuffle can put two of the background task's steps between two of those 
 three. So after two quiet ticks in a row nobody else is coming, and the sync begins. After
 `PATIENCE` ticks it begins anyway, so that a task which never pauses starves no one.
 
-A sync waits for one submission, by its number, and that must come after the work of all its
-waiters. It is chosen on the tick after the latest of them arrived, rather than when the sync
-begins: the device then reaches it during the quiet ticks, and work that is queued meanwhile is not
-waited for.
+A sync waits for one submission, which must come after the work of all its waiters. We choose that
+submission on the tick after the latest waiter arrived, and not when the sync begins. The device can
+then finish it during the quiet ticks, and the sync does not wait for work that is queued meanwhile.
 
 A context has one such sync in flight. Those who arrive meanwhile share the next.
 """
@@ -35,7 +34,8 @@ class Coalescer(Generic[W]):
 
     def __init__(self) -> None:
         self.waiters: dict[W, None] = {}
-        #: The submission that covers all the waiters' work, or 0 if one has arrived since.
+        #: The number of a submission that covers all the waiters' work. It is 0 until one is
+        #: chosen, and again after each new waiter.
         self.number = 0
         self._quiet = self._ticks = 0
 
@@ -57,7 +57,7 @@ class Coalescer(Generic[W]):
         return self._quiet >= QUIET_TICKS or self._ticks >= PATIENCE
 
     def begin_sync(self) -> dict[W, None]:
-        """The waiters that this sync will release. Whoever comes later needs a later one."""
+        """Hand over the waiters of the sync that begins now. Later ones wait for the next sync."""
         assert self.number
         waiters, self.waiters = self.waiters, {}
         return waiters

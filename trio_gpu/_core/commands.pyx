@@ -19,9 +19,9 @@ cdef bytes NO_RECORD = bytes(0)
 cdef class Arena:
     """One block of pinned staging, from which small copies take a piece each.
 
-    An arena may have a *mirror* of the same size in device memory. Then it goes up and comes down
-    as a whole, and so many small `run` calls share one copy each way. `mirror` is the address at
-    which kernels see it.
+    An arena may have a *mirror*: as many bytes of device memory. The arena is then uploaded and
+    downloaded in one piece, so that many small `run` calls share one copy each way. The attribute
+    `mirror` is the address that kernels use. With no mirror, that is the staging itself.
     """
 
     def __init__(self, Block block not None, Block mirror):
@@ -30,7 +30,11 @@ cdef class Arena:
         self.size = block.nbytes if mirror is None else min(block.nbytes, mirror.nbytes)
 
     cpdef size_t take(self, size_t nbytes, size_t result_bytes=0) except? 0:
-        """The offset of the next bytes, which go up with the next record. So many come down."""
+        """Take `nbytes` of the arena, and return their offset.
+
+        They are uploaded before the next record runs. The first `result_bytes` of them are
+        downloaded at the end of the buffer.
+        """
         cdef size_t offset = self.used
         assert offset + nbytes <= self.size
         if result_bytes:
@@ -40,25 +44,28 @@ cdef class Arena:
 
 
 cdef class CommandBuffer:
-    """Records are only ever appended, by one thread. So another may `take` them meanwhile."""
+    """One thread appends records and none are removed, so another may `take` them meanwhile."""
 
     def __init__(self, timer=None):
         self.records = []
-        #: Memory is reused when its last reference goes, and these are the work's references.
+        #: The objects that the work uses. Holding them keeps their memory from being reused.
         self.retained = set()
-        #: For when the work has ended. A check raises `DeviceFault` if a kernel reported an
-        #: exception, and may be called any number of times. The callbacks come after the checks.
+        #: These are called when the work has ended, the checks first. A check raises `DeviceFault`
+        #: if a kernel reported an exception, and may be called any number of times.
         self.checks, self.callbacks = [], []
         self.dependencies = []
-        #: Other streams, each with a number: if their work up to there fails, so does this.
+        #: The other streams that this work follows, each with a submission's number. If their work
+        #: up to that number fails, so does this.
         self.leaders = ()
         #: The arenas that have mirrors.
         self.mirrored = []
         self.timer = timer
 
     cpdef add(self, bytes record, Py_ssize_t operations=1):
-        """A launch, a copy or a fill. If it becomes several operations in the driver, empty records
-        stand for the others, so that there is always one for each.
+        """Append a launch, a copy or a fill.
+
+        If it becomes several `operations` in the driver, we pad it with empty records. The number
+        of records is then always the number of operations.
         """
         if self.timer is None:
             self.records.append(record)
@@ -71,8 +78,10 @@ cdef class CommandBuffer:
         return not (self.records or self.retained or self.dependencies)
 
     cpdef add_stream_wait(self, stream):
-        """A wait covers what the other stream has when the wait is submitted. So one that has not
-        been taken yet serves for later records too.
+        """Make later records wait for the work on another library's stream.
+
+        The wait covers what that stream has when the wait is submitted. So we need no second wait
+        for the same stream until the first has been taken.
         """
         if stream != self.last_wait:
             self.records.append(as_bytes(command(records.WAIT_STREAM, stream, 0, 0)))
@@ -98,13 +107,13 @@ cdef class CommandBuffer:
         return arena
 
     def open_launches(self, make):
-        """`joinable` has the launches that further calls may join. It is made on first use."""
+        """Return the shared launches that more calls may join, calling `make` the first time."""
         if self.joinable is None:
             self.joinable = make()
         return self.joinable
 
     def ending(self):
-        """For records that are to come last, and so are not submitted until it is sealed."""
+        """Return a buffer whose records come last in this one. They are held until it is sealed."""
         if self._ending is None:
             self._ending = CommandBuffer(self.timer)
         return self._ending
@@ -115,8 +124,9 @@ cdef class CommandBuffer:
         return self.timer.bracket(record, self.callbacks, by_caller=False)
 
     cpdef list take(self, list waits):
-        """What has not been taken yet, after these waits and the uploads that it needs."""
-        # The records are counted first, so that the arenas have all that those records read.
+        """Return the records to submit next: `waits`, the arenas' uploads, and all new records."""
+        # Count the records before reading the arenas, as another thread may be adding to both. The
+        # uploads then cover all the data that the counted records read.
         cdef Py_ssize_t first = self.taken
         cdef Arena arena
         cdef size_t start
@@ -133,11 +143,11 @@ cdef class CommandBuffer:
         return waits
 
     def untake(self, callbacks):
-        """The driver refused the last record, so forget all but so many callbacks."""
+        """After the driver refused the last record, keep only the first `callbacks` callbacks."""
         del self.callbacks[callbacks:]
 
     cdef void wait_for_room(self, Py_ssize_t operations) noexcept:
-        """It was begun when its stream had no room. So many more launches are in the backlog."""
+        """Hold this buffer until the stream has room, and add `operations` to its backlog."""
         self.needs_room = True
         self.backlog += operations
 
@@ -147,7 +157,7 @@ cdef class CommandBuffer:
         return operations
 
     cpdef finish(self):
-        """No more is added. Append its ending, and bring the results in its arenas down."""
+        """Close the buffer: append its `ending`, and the downloads of the results in its arenas."""
         cdef Arena arena
         if self._ending is not None:
             self.records += self._ending.records
@@ -159,8 +169,10 @@ cdef class CommandBuffer:
 
 
 cdef class Submission:
-    """It is made, sealed, submitted and done, in that order. Other streams may wait for it from
-    the start, and any thread may look at it.
+    """A finished buffer, and the event that will tell when its work has ended.
+
+    It is made, sealed, submitted and done, in that order. Other streams may wait for it from the
+    start, and any thread may look at it.
 
     Once it is sealed it has its `commands`, and its `number`: its place in its stream, from 1. It
     is `lost` if a fault kept it from ever being submitted.
@@ -170,7 +182,7 @@ cdef class Submission:
         self.stream, self.events, self.event, self.followers = stream, events, 0, []
 
     def __del__(self):
-        # Only now can nobody else be about to wait for the event, or to ask about it.
+        # The event cannot be reused sooner, as anyone who holds this object may still wait for it.
         if self.event:
             self.events.give_back(self.event)
 
@@ -189,7 +201,11 @@ cdef class Submission:
         self.event = self.event or self.events.take()
 
     cpdef bytes event_record(self):
-        """With no memory for an event it goes without, and ends when its stream is next idle."""
+        """Return the record of its event.
+
+        If there is no memory for an event, the record is empty. The submission then counts as
+        reached once its whole stream is idle.
+        """
         try:
             self.event = self.event or self.events.take()
         except GpuMemoryError:
@@ -210,16 +226,16 @@ cdef class Submission:
         self.done, self.commands = True, None
 
     def let_go(self):
-        """Its stream is idle for good, and nobody has seen whether this work ended well."""
+        """Drop its references but leave it not done, as its stream closed before we checked."""
         self.commands = None
 
     cpdef bint reached(self) except -1:
-        """Ask the device. Quick."""
+        """Ask the device whether the work has ended. Quick."""
         return self.receipt is not None and self.stream.query(self.event, self.receipt)
 
     def wait_record(self, wake):
         if self.receipt is None:
-            # First, and then look again: its own thread may be submitting it at this moment.
+            # Register before checking again, because its own thread may be submitting it right now.
             if wake not in self.followers:
                 self.followers.append(wake)
             if self.receipt is None and not self.lost:

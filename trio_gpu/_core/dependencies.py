@@ -16,10 +16,10 @@ class Dependency(Protocol):
     """Another stream's submission, a `Gate`, or a test's hold."""
 
     def wait_record(self, wake: Callback) -> bytes | None:
-        """Records that wait for it, or b"" if none is needed.
+        """Return the records that make a stream wait for it, or b"" if none are needed.
 
-        None means that there cannot be any yet. `wake` is then called, from any thread, once there
-        can.
+        None means that the stream cannot wait for it yet, so the work must stay in our buffers.
+        `wake` is called, from any thread, when it is time to ask again.
         """
 
 
@@ -41,10 +41,10 @@ class Gate:
 
 
 class Timer(Protocol):
-    """Feeds a timeline."""
+    """Times each record of a buffer, for a timeline."""
 
     def bracket(self, record: bytes, callbacks: list[Callback], *, by_caller: bool) -> list[bytes]:
-        """The record between two timestamps, which one more callback will read.
+        """Return the record between two timing events, and add a callback that reads them.
 
         `by_caller` is false for a shared copy, which no one task has asked for.
         """
@@ -66,7 +66,7 @@ class Hold:
         return self._record
 
     def end(self) -> bool:
-        """Any thread may call this. Says whether it was the first to."""
+        """Release the hold, from any thread. Returns False if it had been released already."""
         try:
             self._open_holds.remove(self)
         except KeyError:
@@ -76,7 +76,7 @@ class Hold:
 
 
 def is_held(buffers: list[CommandBuffer], streams: set[StreamState]) -> bool:
-    """Whether any of the buffers waits for an open hold, by way of any of the streams."""
+    """Whether any buffer waits for an open hold, directly or through work on one of `streams`."""
     pending: list[Dependency] = [first for buffer in buffers for first in buffer.dependencies]
     seen: set[Dependency] = set()
     while pending:

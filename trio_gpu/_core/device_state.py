@@ -22,7 +22,7 @@ from .trimmer import Trimmer
 
 
 class DeviceState:
-    """Used by every thread that runs a loop. Collections are copied before they are walked."""
+    """Every thread that runs a loop uses this, so copy a collection before iterating over it."""
 
     def __init__(self, backend: Backend, start_thread: StartThread) -> None:
         self.backend, self.info = backend, backend.info
@@ -44,10 +44,11 @@ class DeviceState:
         self.streams: set[StreamState] = set()
         self.shared_streams: set[StreamState] = set()
         self.exports = DroppedExports(lambda: self._mark_work(self.shared_streams), self.lock)
-        #: Whether another library's array has held a secret. It may have been one that we exported.
+        #: Whether a secret has ever been put in another library's array. That array may be a view
+        #: of one that we exported, so from then on every exported block is treated as secret.
         self._exports_hold_secrets = False
         self.holds: set[Hold] = set()
-        #: For each executor: what any thread calls to have it let go of work that has ended.
+        #: A function for each executor, which any thread may call to have it retire finished work.
         self.reclaimers: set[Callable[[], None]] = set()
         #: Other libraries' arrays that we are done with, and whose destructors may block.
         self.dropped: list[object] = []
@@ -65,7 +66,7 @@ class DeviceState:
         self.exports.quiesce()
 
     def _mark_work(self, streams: set[StreamState]) -> Marker:
-        """That of the default stream too."""
+        """Return a marker of the present work on these streams, and on the default stream."""
         handles = self.backend.default_stream, *(each.stream.handle for each in streams.copy())
         return Marker(self.backend, self.events, filter(None, handles))
 
@@ -73,14 +74,14 @@ class DeviceState:
         return self._mark_work(self.streams)
 
     def reclaim_ended_work(self) -> None:
-        """Work that nobody has waited for holds its memory until its executor looks."""
+        """Have the executors retire finished work that nobody waited for, to free its memory."""
         streams = () if self.lock.locked else self.streams.copy()
         if any(each.has_work() and each.stream.idle() for each in streams):
             for reclaim in self.reclaimers.copy():
                 reclaim()
 
     def mark_secret(self, owner: object) -> None:
-        """As `Block.mark_secret`, for whatever keeps an array's memory valid."""
+        """Mark an array's memory as secret. `owner` is a `Block`, or another library's object."""
         if type(owner) is Block:
             owner.mark_secret()
         else:
@@ -93,7 +94,7 @@ class DeviceState:
             self.exports.unmarked.append(block)
 
     def discard_dropped(self) -> bool:
-        """Says whether the backend's `tidy` is now due."""
+        """Let go of the `dropped` arrays, and return whether the backend's `tidy` is now due."""
         foreign, self.dropped = self.dropped, []
         return self.backend.discard(foreign) and not self.holds
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 
 class DriverLock:
-    """Any number of exclusive calls may hold it at once: the driver sorts them out."""
+    """This is only a count. Several exclusive calls may run at once, and the driver orders them."""
 
     def __init__(self) -> None:
         self.locked = 0

@@ -1,8 +1,8 @@
 """Keeps memory that other libraries have had out of the pools until their work on it has ended.
 
-Once an array is exported, we cannot see which kernels use it. They may be on the default stream,
-or on any stream of ours that others have been given. So after the array is dropped, its memory is
-reused only when those streams have finished what they had queued by then.
+Once an array is exported, we cannot see which kernels use it. They may run on the default stream,
+or on a stream of ours that the user has been given. So after the array is dropped, we reuse its
+memory only when those streams have finished the work that they had by then.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .blocks import Block
 from .driver_lock import DriverLock
 from .events import Marker
 
-#: Each marker is one more operation in streams that may be standing still, and must not fill them.
+#: Each marker adds an event to streams that may be stalled, so too many would fill their queues.
 _MOST_MARKERS = 16
 
 
@@ -33,11 +33,13 @@ class DroppedExports:
         self._marked: deque[tuple[Marker, list[Block]]] = deque()
 
     def blocks(self) -> list[Block]:
-        unmarked = self.unmarked.copy()  # first, since blocks move from there to the others
+        # Read these first. Another thread may move a block from here to `_marked`, and we would
+        # miss it in the other order.
+        unmarked = self.unmarked.copy()
         return unmarked + [block for _, blocks in self._marked.copy() for block in blocks]
 
     def release(self) -> None:
-        """Give the pools all that can no longer be in use. Quick."""
+        """Return to the pools every block that can no longer be in use. Quick."""
         if (self.unmarked or self._marked) and self._releasing.acquire(False):
             try:
                 if not self._driver_lock.locked:
@@ -58,6 +60,6 @@ class DroppedExports:
             del self.unmarked[: len(blocks)]
 
     def quiesce(self) -> None:
-        """Return when no thread is inside the driver for it. The driver lock keeps it so."""
+        """Wait for any `release` under way. The caller's driver lock keeps new ones out."""
         with self._releasing:
             pass

@@ -8,7 +8,7 @@ from .._backends.interface import Backend
 
 
 class EventPool:
-    """Of one kind: with timing or without. Any thread may use it."""
+    """Events of one kind, with timing or without. Any thread may use the pool."""
 
     def __init__(self, backend: Backend, *, timing: bool) -> None:
         self._backend, self.timing = backend, timing
@@ -23,7 +23,7 @@ class EventPool:
 
 
 class Marker:
-    """The work that some streams have at this moment. They may be any library's. Quick.
+    """Tells when the present work of some streams has ended, whichever library queued it. Quick.
 
     An event on the default stream makes every blocking stream wait for all the others. So that
     stream gets its event last, once the other streams' work has ended, and only if it is busy then.
@@ -45,7 +45,7 @@ class Marker:
             self._events.give_back(self._pending.pop())
 
     def events_reached(self) -> bool:
-        """Whether all that it has marked so far has ended. It marks nothing more."""
+        """Whether the events recorded so far are reached. Unlike `reached`, it records no more."""
         while self._pending and self._backend.has_reached(self._pending[-1]):
             self._events.give_back(self._pending.pop())
         return not self._pending

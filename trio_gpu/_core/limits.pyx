@@ -4,7 +4,8 @@ The driver blocks its caller once about 1,020 operations are pending on a hardwa
 streams share channels. So we stop short of that, and wait in Trio instead.
 """
 
-#: A stream may have `DEEP` while its executor has fewer than `DEEP_TOTAL`, and otherwise `SHALLOW`.
+#: A stream may have `DEEP` operations in the driver while its executor has fewer than `DEEP_TOTAL`,
+#: and otherwise only `SHALLOW`. At `TOTAL`, all the executor's streams wait.
 DEEP = 640
 DEEP_TOTAL = 800
 SHALLOW = 16
@@ -23,13 +24,13 @@ cdef class Limits:
         self.in_flight += operations
 
     cpdef Py_ssize_t room(self, Py_ssize_t queued) except? -1:
-        """How many more operations a stream may take, that has so many already."""
+        """How many more operations a stream may take, if it has `queued` already."""
         if self.in_flight < DEEP_TOTAL:
             return DEEP - queued
         return min(SHALLOW - queued, TOTAL - self.in_flight)
 
     def is_congested(self):
-        """Whether one stream's work is costing the others room."""
+        """Whether the executor has so much in flight that its streams are limited to `SHALLOW`."""
         return self.in_flight >= DEEP_TOTAL
 
     def is_full(self):

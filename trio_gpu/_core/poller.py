@@ -19,7 +19,7 @@ from typing import NamedTuple
 from .._backends.interface import StartThread
 from .commands import Submission
 
-#: Called from the poller's thread. It also tells one stream's watch from another's.
+#: Called from the poller's thread. Each stream has its own, so it also serves as the watch's key.
 Report = Callable[[], None]
 
 _SHARE_OF_WAIT = 1 / 20
@@ -93,7 +93,7 @@ class EventPoller:
                     return
             now = time.perf_counter()
             pause = min(watch.pause(now) for watch in watches)
-            # With thousands of events, leave the loop most of the interpreter.
+            # Polling thousands of events holds the GIL for long, so then rest in proportion.
             rest = min(4 * (time.perf_counter() - started), 0.02)
             self._sleep(max(pause, rest, _SHORTEST_PAUSE))
 

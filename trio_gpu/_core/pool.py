@@ -40,21 +40,23 @@ class Pool:
     def __init__(self, memory: Memory, on_growth: Callable[[], None] = lambda: None) -> None:
         self.memory, self._on_growth = memory, on_growth
         self._lock = threading.Lock()
-        #: Held while segments are on their way back to the driver, and so are in neither place.
+        #: Held while segments are being freed. They then count neither in the pool nor as the
+        #: driver's free memory, so an allocation could fail for no lasting reason.
         self._shrinking = threading.Lock()
         self._spares: defaultdict[int, list[Span]] = defaultdict(list)
         self._large_spares: list[Span] = []
         #: (size, address, the segment's address), in order.
         self._holes: list[tuple[int, int, int]] = []
         self._segments: dict[int, Segment] = {}
-        #: The spares that fit a request. Popping one is a short cut for `take`.
+        #: Given a size, returns the list of spares that fit. Callers may pop one instead of calling
+        #: `take`, which is slower.
         self.spares = functools.lru_cache(maxsize=4096)(self._spares_for)
 
     def _spares_for(self, nbytes: int) -> list[Span]:
         return self._spares[span_size(nbytes)] if nbytes <= LARGE else []
 
     def take(self, nbytes: int) -> Span | None:
-        """Quick. None means that `grow` is needed."""
+        """Return a span for the request, or None if the pool must `grow` first. Quick."""
         size = span_size(nbytes)
         with contextlib.suppress(IndexError):
             return self.spares(nbytes).pop()
@@ -68,7 +70,7 @@ class Pool:
             return span
 
     def take_clean(self, nbytes: int) -> Span | None:
-        """One that holds no secret, if a hole has room for it. Quick."""
+        """Return a span that holds no secret, or None if no hole has room for it. Quick."""
         with self._lock:
             return self._carve(size) if (size := span_size(nbytes)) <= LARGE else None
 
@@ -132,7 +134,7 @@ class Pool:
             return size <= LARGE and bool(self._holes) and self._holes[-1][0] >= size
 
     def grow(self, nbytes: int) -> bool:
-        """Add a segment with room for a request. As slow, or as exclusive, as the memory."""
+        """Add a segment with room for a request. Slow, or exclusive if `memory.exclusive`."""
         size = span_size(nbytes)
         for length in (size,) if size > LARGE else (SEGMENT, size):
             with self._shrinking:
@@ -169,12 +171,12 @@ class Pool:
             return self.free_bytes() + self.memory.available()
 
     def age(self) -> None:
-        """For whoever gives memory back to call at regular times."""
+        """Count one more period for each unused segment. The trimmer calls this on a timer."""
         for segment in self._segments.copy().values():
             segment.grow_older()
 
     def surplus(self, keep: int, age: int) -> list[Segment]:
-        """The unused segments of at least that age, but for `keep` small ones."""
+        """The segments unused for `age` periods or more, except the `keep` small ones used last."""
         unused = [each for each in self._segments.copy().values() if not each.used]
         small = [each for each in unused if each.for_small_spans]
         kept = sorted(small, key=lambda segment: segment.age)[:keep]
@@ -185,7 +187,9 @@ class Pool:
         with self._shrinking:
             self.merge()
             with self._lock:
-                # A span that is on its way into a block is not counted as used, so look for them.
+                # A span that has been taken but is not yet in a block leaves its segment looking
+                # unused. So free only the segments that we find whole among the holes or the
+                # spares.
                 wanted = {(each.size, each.address) for each in self.surplus(keep, age)}
                 whole = [hole for hole in self._holes if hole[:2] in wanted]
                 large = [s for s in self._large_spares[:] if (s.size, s.address) in wanted]

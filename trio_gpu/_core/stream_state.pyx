@@ -46,7 +46,7 @@ _TRANSITIONS = {
     Status.ABANDONED: {Status.CLOSED},
     Status.CLOSED: set(),
 }
-_LOST = "it waited for an event whose own executor failed"
+_LOST = "it waited for an event of another executor, which has failed"
 
 
 class Obstacle(enum.Enum):
@@ -68,29 +68,31 @@ cdef class StreamState:
         self.wake, self.timer = wake, timer
         self.thread, self.status = threading.get_ident(), Status.OPEN
         self.buffer = CommandBuffer(timer)
-        #: Sealed and not retired, in order and by number; and those that the backend lacks in part.
+        #: The submissions that are sealed but not retired, in order and by number. `unsubmitted`
+        #: has those that the backend has not yet been given in full.
         self.submissions, self.numbered, self.unsubmitted = deque(), {}, deque()
         #: Operations that the backend has, and launches that wait in our buffers for room there.
         self.in_flight = self.backlog = 0
-        #: Whether others have the stream itself, and so may queue work that we know nothing of.
+        #: Whether the user or another library has the CUDA stream, and so may queue work unseen.
         self.shared = False
         self.submitting = threading.Lock()
         #: Once records have been lost, no later ones go in, so that no wait can succeed.
         self.fault = None
-        #: The work up to one number is known to have gone well, and from another to have failed.
+        #: Submissions up to `verified` are known to have succeeded. `failure` is the number of the
+        #: first that failed, and its error.
         self.verified, self.failure = 0, None
 
     # Adding work.
 
     cpdef Py_ssize_t queued(self) except -1:
-        """Operations that count against its depth, if there is no obstacle."""
+        """How many operations are in the driver or about to be, when nothing holds them back."""
         return self.in_flight + len(self.buffer.records) - self.buffer.taken
 
     cpdef bint has_work(self) except -1:
         return len(self.numbered) > 0 or not self.buffer.is_empty()
 
     def add_dependency(self, dependency):
-        """Later work starts after it."""
+        """Make later work start after the dependency."""
         cdef CommandBuffer buffer = self.buffer
         if buffer.records or buffer.submitted or len(buffer.dependencies) >= SHALLOW:
             self.seal()
@@ -100,11 +102,12 @@ cdef class StreamState:
         """What is added next is to wait in a buffer until the driver has room."""
         cdef CommandBuffer buffer = self.buffer
         if buffer.submitted or (buffer.records and not buffer.needs_room):
-            self.seal()  # what was let in earlier need not wait
+            # Earlier records had room, so keep them out of the buffer that has to wait.
+            self.seal()
         self.buffer.wait_for_room(0)
 
     cpdef count_backlog(self):
-        """One more launch has been added so."""
+        """Count one launch that was added after `begin_backlog`."""
         self.buffer.wait_for_room(1)
         self.backlog += 1
 
@@ -124,9 +127,12 @@ cdef class StreamState:
     # Giving it to the backend.
 
     cpdef submit(self, bint background=False, bint force=False, bint refusable=False):
-        """Returns any obstacle. With `force` only a dependency is one, and the driver may block.
+        """Give the backend all that it lacks. Returns the `Obstacle` that stopped this, or None.
 
-        With `refusable`, the caller can take a `Refusal` back to whoever asked for the work.
+        With `force`, only a dependency can stop it, and the driver may block.
+
+        With `refusable`, a `Refusal` by the driver is raised as it is, for the caller to pass on to
+        the task that asked for the work. Otherwise it becomes a fault.
         """
         cdef CommandBuffer buffer
         cdef Submission submission
@@ -135,7 +141,8 @@ cdef class StreamState:
         try:
             if self.fault is not None:
                 raise DeviceFault(*self.fault.args) from self.fault.__cause__
-            # In this order, since if it is sealed meanwhile, those before it are in the deque.
+            # Read the open buffer before the deque. If another thread seals it meanwhile, we still
+            # submit every earlier buffer before it.
             buffer = self.buffer
             while self.unsubmitted:
                 submission = self.unsubmitted[0]
@@ -160,8 +167,9 @@ cdef class StreamState:
         if self.lock.locked and not force:
             return Obstacle.LOCKED
         cdef list work = []
-        # A buffer that has begun is always finished. So all that the driver has when there is an
-        # obstacle ends in an event, by which we can tell when it has room again.
+        # Room and dependencies are checked only before a buffer's first record. So when one of them
+        # stops us, the work in the driver ends in an event, which tells us when there is room
+        # again.
         if not buffer.submitted:
             if buffer.needs_room and self.limits.room(self.in_flight) <= 0:
                 if not force:
@@ -184,16 +192,17 @@ cdef class StreamState:
         return None
 
     def try_to_hold_back(self):
-        """Keep other threads from submitting, until `let_through`. Says whether that could be."""
+        """Keep other threads from submitting until `let_through`. Returns False if one is at it."""
         return self.submitting.acquire(False)
 
     def let_through(self):
         self.submitting.release()
 
     def flush(self):
-        """Get all that has been queued into the stream itself, where other libraries look for it.
+        """Get all queued work into the CUDA stream, where other libraries can wait for it.
 
-        Says whether that could be done. It blocks wherever their own calls would.
+        Returns False if some work is still behind a dependency. This may block in the driver, but
+        only where those libraries' own calls would.
         """
         obstacle = self.submit(False, True)
         self.stream.flush()
@@ -205,11 +214,11 @@ cdef class StreamState:
         """Whether `notify` may be called now, and would come straight after that submission."""
         if submission.number != self.sealed or not self.buffer.is_empty() or self.shared:
             return False
-        # The record is not counted, so it must not be what fills the stream.
+        # A notification is not counted against the limits, so add one only with room to spare.
         return not (self.lock.locked or self.limits.is_congested())
 
     def notify(self, eventfd):
-        """Have 1 added to it when the work so far has ended. Says whether that was arranged."""
+        """Have 1 added to `eventfd` when the work so far has ended. Returns False if refused."""
         with self.submitting:
             try:
                 self.stream.submit(command(NOTIFY, eventfd), False)
@@ -218,9 +227,10 @@ cdef class StreamState:
         return True
 
     def wait_for_stream(self, other):
-        """Later work starts after another library's stream. Says whether that could be done now.
+        """Make later work follow another library's stream, or return False if we cannot now.
 
-        Only while no buffer has work. The record is not counted, so no event need follow it.
+        The wait goes straight to the backend, so call this only while no buffer has work. It is not
+        counted against the limits, and so needs no event after it.
         """
         if not self.submitting.acquire(False):
             return False
@@ -229,13 +239,14 @@ cdef class StreamState:
                 return False
             self.stream.submit(command(WAIT_STREAM, other), False)
         except (Refusal, DeviceFault):
-            return False  # it is met again, and reported, when the wait is put in a buffer
+            # The caller will put the wait in a buffer instead, which reports the error.
+            return False
         finally:
             self.submitting.release()
         return True
 
     def quiesce(self):
-        """Return when no loop is inside the driver for it. The driver lock keeps it so."""
+        """Wait for any `submit` under way. The caller's driver lock keeps new ones out."""
         with self.submitting:
             self.stream.flush()
 
@@ -252,12 +263,17 @@ cdef class StreamState:
         return True
 
     def work_before_buffer(self):
-        """For `verify`, once the device has done any record of the buffer that is open now."""
+        """List the work that comes before the open buffer, in the form that `verify` takes.
+
+        Verify it only once the device has done some record of that buffer.
+        """
         return [(self, self.sealed), *self.buffer.leaders]
 
     cpdef verify(self, list pending):
-        """Given states, each with a number up to which its work has ended: raise if that work, or
-        any that it came after, failed. It empties the list.
+        """Raise `DeviceFault` if some work that has ended, or any work that it followed, failed.
+
+        `pending` has pairs of a `StreamState` and the number of a submission that it has reached.
+        The list is emptied.
         """
         cdef dict seen = {}
         cdef StreamState state
@@ -286,7 +302,7 @@ cdef class StreamState:
             self.failure = number, fault
 
     cpdef list retire(self, Py_ssize_t number):
-        """The device has reached that submission. Returns the callbacks, for the caller to call."""
+        """Let go of the submissions up to `number`, and return their callbacks for the caller."""
         cdef list callbacks = []
         cdef Submission submission
         cdef CommandBuffer commands
@@ -311,7 +327,7 @@ cdef class StreamState:
     # What it uses.
 
     def buffers(self):
-        """All that may not have ended, latest first. Any thread may ask."""
+        """The buffers whose work may not have ended, latest first. Any thread may ask."""
         sealed = [submission.commands for submission in reversed(self.submissions.copy())]
         return [self.buffer] + [commands for commands in sealed if commands is not None]
 
@@ -323,12 +339,13 @@ cdef class StreamState:
             yield from buffer.retained.copy()
 
     def retain(self, block):
-        """For work that is queued by hand. Any thread may call this."""
+        """Keep a block alive for work that the user queues by hand. Any thread may call this."""
         cdef CommandBuffer buffer = self.buffer
         cdef bint was_empty = buffer.is_empty()
         buffer.retained.add(block)
         if was_empty:
-            self.wake()  # or its executor would not know whom to ask for that memory
+            # Have the executor list this stream as busy, so that it can reclaim the block.
+            self.wake()
 
     def share(self):
         self.shared = True
@@ -351,7 +368,7 @@ cdef class StreamState:
         self.become(Status.ABANDONED)
 
     def lose_unsubmitted(self):
-        """After a fault: what the backend does not have will never run."""
+        """After a fault, mark as lost the submissions that never reached the backend."""
         with self.submitting:
             self.fault = self.fault or DeviceFault("its executor has failed")
             while self.unsubmitted:
@@ -360,7 +377,7 @@ cdef class StreamState:
                 submission.mark_lost()
 
     def close(self):
-        """The backend's stream is idle for good."""
+        """Let go of everything. The backend's stream must be idle, and will get no more work."""
         self.become(Status.CLOSED)
         self.numbered.clear()
         while self.submissions:

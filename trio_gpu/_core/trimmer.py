@@ -22,9 +22,10 @@ from .dropped_exports import DroppedExports
 from .events import Marker
 from .pool import SEGMENT, Pool
 
-#: Seconds between two looks at the pools, and at how many in a row a segment must be unused.
+#: We look at the pools every `PERIOD` seconds, and free a segment that was unused `AGE` times in a
+#: row.
 PERIOD, AGE = 0.5, 4
-#: Work that ends within so many seconds is worth waiting for.
+#: We wait this many seconds for the device to fall idle, and otherwise try again at the next look.
 _SOON = 0.1
 
 
@@ -49,11 +50,14 @@ class Trimmer:
         self._is_set = False
         #: The latest work that did not end soon.
         self._late: Marker | None = None
-        # The driver is shut down after this, and no thread may be inside it then.
+        # The driver shuts down after Python's exit handlers, and no trim may be under way by then.
         atexit.register(self._trimming.acquire, timeout=1)
 
     def _kept(self) -> dict[Pool, int]:
-        """How many small segments stay. Pinning locks the driver, so all of the staging does."""
+        """How many small segments each pool keeps.
+
+        Pinning more memory would hold the driver lock, so we keep enough for all the staging.
+        """
         return {self._device.memory: 1, self._device.pinned: 4}
 
     def _has_grown(self) -> bool:
@@ -99,7 +103,11 @@ class Trimmer:
                     device.lock.release()
 
     def _work_ends_soon(self) -> bool:
-        """Each marker is an operation, so a stream that stands still must not get one each time."""
+        """Wait briefly for the device's present work, and return whether it ended.
+
+        Each marker adds an event to the streams. So that a stalled stream does not fill up with
+        them, we make no new one until the last has been reached.
+        """
         if self._late is not None and not self._late.events_reached():
             return False
         marker, deadline = self._device.mark_all_work(), time.perf_counter() + _SOON

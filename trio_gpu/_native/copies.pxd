@@ -23,8 +23,9 @@ cdef struct Copy:
     uint64_t position
     char* staging
     uint64_t device, nbytes, staging_bytes, piece, chunk
-    # How many bytes threads have taken on and have copied, the driver has been asked to move, and
-    # the link has moved. Each counts from the start, up to the first byte of which it is not true.
+    # Four marks of progress, in bytes from the start: what threads have claimed, what they have
+    # copied, what the driver has been asked to move, and what has arrived. Everything before a mark
+    # has reached that stage.
     uint64_t claimed, copied, sent, arrived
     bint ended_early[MOST_PIECES]
     int in_hand

@@ -122,8 +122,10 @@ cdef int cuda_launch(uint64_t stream, Launch* launch) noexcept nogil:
 
 
 cdef bint is_captured(uint64_t stream) noexcept nogil:
-    """Asking about a stream that is being captured would spoil the capture. So would asking about
-    the default stream while a blocking one is.
+    """Whether we must leave a stream alone because of a graph capture.
+
+    Querying a stream that is being captured spoils the capture. So does querying the default stream
+    while a blocking stream is being captured.
     """
     cdef int capturing = 0
     return cu.StreamIsCapturing(stream, &capturing) == STREAM_CAPTURE_IMPLICIT or capturing
@@ -144,7 +146,7 @@ cdef int cuda_wait_stream(Target* stream, uint64_t other) noexcept nogil:
 
 
 cdef void add_one(void* eventfd) noexcept nogil:
-    """A host function in Python could deadlock on the GIL."""
+    """The host function that wakes the poller. One written in Python could deadlock on the GIL."""
     eventfd_write(<int><size_t>eventfd, 1)
 
 
@@ -192,7 +194,7 @@ cdef Table cuda_table = Table(
 
 
 def cuda_driver(uint64_t context):
-    """For the GPU of that `CUcontext`."""
+    """Return the `Driver` for the GPU of that `CUcontext`."""
     assert len(_NAMES) * sizeof(void*) == sizeof(Cuda)
     if not cu.LaunchHostFunc:
         symbol = ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2
@@ -207,7 +209,7 @@ def cuda_driver(uint64_t context):
 
 
 def make_current(uint64_t context):
-    """For the context of a `cuda_driver`. If it is current already, this keeps the GIL."""
+    """Make a `cuda_driver`'s context current. If it already is, this does not release the GIL."""
     cdef uint64_t current = 0
     cu.CtxGetCurrent(&current)
     if current != context:
@@ -245,7 +247,7 @@ cdef int python_query(Target* stream, uint64_t event) noexcept with gil:
 
 
 cdef int python_query_other(Target* stream, uint64_t other) noexcept nogil:
-    """It has no other streams, and 0 stands for this one."""
+    """A Python device has no other libraries' streams, so 0 stands for this stream."""
     return NOT_READY if other else python_query(stream, 0)
 
 
@@ -263,7 +265,10 @@ cdef Table python_table = Table(
 
 
 def python_driver(device):
-    """The device's methods return CUDA's results. It is kept for good."""
+    """Return the `Driver` for a Python device, whose methods return `CUresult`s.
+
+    It is never freed.
+    """
     Py_INCREF(device)
     cdef Driver driver = Driver()
     driver.table, driver.context = &python_table, <uint64_t><void*>device

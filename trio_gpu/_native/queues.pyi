@@ -16,7 +16,7 @@ class Queue:
     @property
     def has_lost_records(self) -> bool: ...
     def submit(self, work: bytes, background: bool) -> int:
-        """Queue some records, and return a receipt for `query`. One thread at a time may.
+        """Queue some records, and return a receipt for `query`. Only one thread may call at a time.
 
         With `background`, another thread may be the one to tell the driver, a moment later. If the
         caller's thread does, a record that the driver will not take is a `Refusal`.

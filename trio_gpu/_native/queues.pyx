@@ -25,20 +25,20 @@ cdef extern from "<string.h>" nogil:
     void explicit_bzero(void* memory, size_t nbytes)
 
 
-#: Seconds for which the thread spins after its last work. Then it looks at the chunks that are on
-#: their way after a share of the time that they have taken so far, between these bounds.
+#: The thread spins for `SPIN` seconds after its last work. If chunks are still in flight, it then
+#: polls them, pausing for a share of the time that it has waited so far, within the two bounds.
 cdef double SPIN = 300e-6, SHARE_OF_WAIT = 1.0 / 20, SHORTEST_PAUSE = 20e-6, LONGEST_PAUSE = 5e-3
 cdef int LONGEST_CHAIN = 1024
 
 
 cdef struct Post:
-    # The records follow.
+    # The header of some posted records, which follow it in memory.
     Post* next
     size_t size, submitted
 
 
 cdef struct Chunk:
-    # One that the link is moving, and whose arrival its copy is waiting for.
+    # A chunk that the device is copying, and whose arrival its copy is waiting for.
     Chunk* next
     uint64_t event, end
     Copy* copy
@@ -65,7 +65,7 @@ cdef struct State:
     uint64_t posted, done
     # The first error that the thread met. There was no caller to tell, so it stays.
     uint64_t error
-    # What it has got to and cannot yet pass, if anything: a copy, or a wait for another queue.
+    # What the queue is blocked on, if anything: a host copy, or another queue.
     Copy* copy
     State* leader
     # Whether an upload was stopped, so that the launch which was to read it must be left out.
@@ -85,7 +85,7 @@ cdef void fail(State* queue, int error) noexcept nogil:
 
 
 cdef size_t submit_plain(State* queue, char* start, size_t size) noexcept nogil:
-    """As many records as need no waiting. Returns their size."""
+    """Submit records up to the first that may have to wait. Returns how many bytes they took."""
     cdef Target* target = &queue.target
     cdef Command* record
     cdef size_t used = 0
@@ -152,7 +152,7 @@ cdef int mark_chunk(State* queue, Chunk** marked) noexcept nogil:
 
 
 cdef bint send_copy(State* queue, Copy* copy) noexcept nogil:
-    """Give the link all of the copy that it can have. Says whether that was the last of it."""
+    """Give the driver every chunk of the copy that is ready. Returns whether none is left."""
     cdef bint is_ring = copy.staging_bytes < copy.nbytes
     cdef uint64_t nbytes
     queue.copy = copy
@@ -174,7 +174,7 @@ cdef bint send_copy(State* queue, Copy* copy) noexcept nogil:
 
 
 cdef bint submit_post(State* queue) noexcept nogil:
-    """As much of the first post as can go. Says whether anything did."""
+    """Submit as much of the first post as possible. Returns whether that made progress."""
     cdef Post* post = queue.first_post
     cdef Command* record
     cdef Copy* copy
@@ -211,7 +211,7 @@ cdef bint submit_post(State* queue) noexcept nogil:
 
 
 cdef bint watch_chunk(State* queue) noexcept nogil:
-    """Chunks arrive in order, so only the first is asked about. Says whether it has."""
+    """Poll the oldest chunk, since they arrive in order. Returns whether it is finished with."""
     cdef Target* target = &queue.target
     cdef Chunk* chunk = queue.first_chunk
     cdef Copy* copy = chunk.copy
@@ -278,10 +278,12 @@ cdef void serve(ThreadPool* pool) noexcept nogil:
 cdef bint is_held_up(State* queue, bint only_by_ring) noexcept nogil:
     """Whether it waits for a host copy: its own, or that of a queue which it follows.
 
-    No queue follows another past a ring, since work behind one is not submitted.
+    With `only_by_ring`, only its own copy through a ring counts. It cannot be waiting for another
+    queue's ring, because we submit no work that comes after a ring until that has ended.
     """
     cdef int steps = 0
-    # A queue keeps its leader until the thread looks again, so they may seem to form a circle.
+    # `leader` is cleared only when the thread next looks at a queue, so stale links may form a
+    # loop. Hence the bound on steps.
     while queue.leader and steps < LONGEST_CHAIN and not only_by_ring:
         queue, steps = queue.leader, steps + 1
     cdef Copy* copy = queue.copy
@@ -312,7 +314,7 @@ cdef class Queue:
     cdef State* state
 
     def __init__(self, Submitter submitter not None, uint64_t handle, uint64_t event):
-        """It records the event when it waits for another library's stream."""
+        """To wait for another library's stream, it records `event` on that stream."""
         self.state = <State*>calloc(1, sizeof(State))
         if not self.state:
             raise MemoryError
@@ -321,7 +323,7 @@ cdef class Queue:
 
     @property
     def submitter(self):
-        """For a `HostCopy`."""
+        """The address of the submitting thread's pool, which a `HostCopy` wakes."""
         return <size_t>&self.state.thread.pool
 
     @property
@@ -334,7 +336,8 @@ cdef class Queue:
         cdef size_t size = len(work), used = 0
         cdef Target* target = &queue.target
         cdef int error = atomic_get(&queue.error), entered
-        # On one core the thread would gain nothing. Once it has records, none may overtake them.
+        # With one core, the submitting thread would gain us nothing. But once it has records of
+        # this stream, later ones must be posted too, or they would overtake.
         cdef bint post = background and queue.thread.pool.most_spinning
         post = post or atomic_get(&queue.done) < atomic_get(&queue.posted)
         while used < size and not post:
@@ -407,7 +410,7 @@ cdef class Queue:
     cdef int ask(self, uint64_t event, uint64_t receipt) noexcept:
         cdef Target* target = &self.state.target
         cdef int entered, result
-        # Until then, the driver would answer for an earlier use of the event.
+        # Until the event's record is submitted, the driver would answer for its previous use.
         if atomic_get(&self.state.done) < receipt:
             return NOT_READY
         with nogil:
@@ -441,7 +444,7 @@ cdef class Queue:
         self.post(move + records.as_bytes(records.command(records.WAIT_STREAM, old, 0, 0)))
 
     def _renew(self, uint64_t handle):
-        """For the next context that gets it. It is idle."""
+        """Prepare this idle queue for the next context that takes it."""
         lock()
         self.state.target.handle = handle
         atomic_set(&self.state.error, 0)

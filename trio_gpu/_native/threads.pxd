@@ -20,7 +20,8 @@ cdef struct ThreadPool:
     void (*serve)(ThreadPool*) noexcept nogil
     const char* name
     int most, most_spinning
-    # Those that exist, and among them, those that will look for work unasked or are asleep.
+    # How many threads exist, how many are starting or spinning and so need no waking, and how many
+    # are asleep.
     int threads, looking, sleeping
     # Goes up whenever there may be new work.
     uint64_t calls

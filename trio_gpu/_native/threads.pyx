@@ -55,7 +55,7 @@ cdef extern from * nogil:
 
 cdef pthread_mutex_t mutex
 cdef ThreadPool* pools = NULL
-#: Whether threads end once they have no work, and whether they end even if they have.
+#: With `stopping`, threads end once they have no work. With `exiting`, they end at once.
 cdef bint stopping = False, exiting = False
 cdef uint64_t fork_count = 0
 
@@ -80,7 +80,7 @@ cdef double now() noexcept nogil:
 
 
 cdef void pause_briefly(double waited) noexcept nogil:
-    """Between two looks at what another thread will soon have done. Without the lock."""
+    """Pause while polling for another thread's progress. Call it without the lock."""
     cdef timespec time = timespec(tv_sec=0, tv_nsec=50_000)
     if waited < 1e-3:
         sched_yield()
@@ -93,7 +93,7 @@ cdef bint goes_on(bint has_work) noexcept nogil:
 
 
 cdef uint64_t forks() noexcept nogil:
-    """It differs in a forked child, which must leave its parent's unfinished work alone."""
+    """Counts forks, so that a child can tell its parent's unfinished work from its own."""
     return fork_count
 
 
@@ -138,9 +138,10 @@ cdef void start(ThreadPool* pool) noexcept nogil:
 
 
 cdef void call(ThreadPool* pool, int wanted) noexcept nogil:
-    """There is work for so many threads. With the lock held.
+    """Announce work for `wanted` threads. Call it with the lock held.
 
-    Waking a thread takes the caller's time, so it wakes at most two. Each of them calls again.
+    Waking a thread takes the caller's time, so this wakes at most two. Each of those wakes more if
+    work remains.
     """
     cdef int turn
     atomic_set(&pool.calls, pool.calls + 1)
@@ -200,7 +201,7 @@ cdef int count_threads() noexcept nogil:
 
 
 cdef void wait_for_threads() noexcept nogil:
-    """With the lock held. One that is stuck in the driver or on a disk is given a second."""
+    """Wait, with the lock held, for all threads to end. Give up after a second if one is stuck."""
     cdef double since = now()
     while count_threads() and now() < since + 1:
         unlock()

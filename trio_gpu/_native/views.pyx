@@ -29,7 +29,7 @@ cdef void move_row(
     char* target, Py_ssize_t target_step, char* source, Py_ssize_t source_step,
     Py_ssize_t count, Py_ssize_t run,
 ) noexcept nogil:
-    """Told the size, the compiler makes one instruction of each `memcpy`."""
+    """Copy a row of runs. Given a constant size, the compiler turns each `memcpy` into one move."""
     if run == 1:
         move_runs(target, target_step, source, source_step, count, 1)
     elif run == 2:
@@ -45,7 +45,7 @@ cdef void move_row(
 cdef void move_part(
     View* view, char* run, Py_ssize_t start, Py_ssize_t stop, char* packed, bint into_view
 ) noexcept nogil:
-    """The bytes of one run from `start` to `stop`."""
+    """Copy the bytes of one run from `start` to `stop`, writing only the fields of a record."""
     cdef int index
     cdef Py_ssize_t first, last
     if not into_view:
@@ -63,7 +63,7 @@ cdef void move_part(
 cdef void move(
     View* view, Py_ssize_t offset, Py_ssize_t nbytes, char* packed, bint into_view
 ) noexcept nogil:
-    """Copy so many bytes, which begin at that offset in the packed array."""
+    """Copy `nbytes` between the view and `packed`, from `offset` bytes into the packed array."""
     if nbytes <= 0:
         return
     if not view.ndim:
@@ -126,8 +126,9 @@ cdef class HostView:
 
 
 cdef HostView view_of(np.ndarray array, bint fortran, tuple fields):
-    """With `fortran` it is packed in that order. `fields` has a start and a stop for each field of
-    records that have gaps, and is otherwise empty.
+    """Make the view of an array, to be packed in Fortran's order or in C's.
+
+    For records with gaps, `fields` has the start and stop of each field. Otherwise it is empty.
     """
     cdef HostView host = HostView.__new__(HostView)
     cdef View* view = &host.view
@@ -150,7 +151,7 @@ cdef HostView view_of(np.ndarray array, bint fortran, tuple fields):
 
 
 cdef int find_axes(HostView host, bint fortran, tuple fields) except -1:
-    """As few and as long as can be, with as much as is contiguous in each run."""
+    """Describe a strided array by as few axes as possible, with the longest contiguous runs."""
     cdef View* view = &host.view
     cdef int ndim = np.PyArray_NDIM(host.array), place, axis
     cdef Axis each

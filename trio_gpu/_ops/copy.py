@@ -31,20 +31,21 @@ from .arguments import wrong_device
 from .staged import INLINE, Copies, host_end_of
 
 _BYTE = np.dtype(np.uint8)
-#: Another library's array may be a view of anything, so it counts as a view of bytes.
+#: We cannot tell what another library's array was cut from, so we treat it as a view of bytes.
 _UNKNOWN = layout_of((), _BYTE)
 
-#: The most records in one op, which must fit in a stream that is nearly full.
+#: The most records in one op of a fill. An op is never split, so it must fit even in a stream that
+#: is nearly full.
 _MOST_FILL_RECORDS = 48
 
 
 def mark_secret(device: DeviceState, array: DeviceArray) -> None:
-    """Nobody who later gets its memory from `empty` is to see what it holds."""
+    """Keep whoever later gets this memory from `empty` from seeing what the array holds."""
     device.mark_secret(array._block)
 
 
 async def uninitialized(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
-    """It may hold a secret, so the caller must write all of it before a user gets it."""
+    """A new array that may hold an old secret. Overwrite all of it before a user gets it."""
     block = await queue.resources.memory.take(layout.nbytes, account)
     queue.check()
     if block.span.secret and not isinstance(queue, Stream):  # a graph writes it only when replayed
@@ -72,7 +73,7 @@ async def zeros(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray
 
 
 async def pinned_empty(queue: OpQueue, layout: Layout) -> HostArray:
-    """It is always zeroed, since the same pool has the staging of every copy, of secrets too."""
+    """A new pinned array. It is zeroed, because the same pool stages copies of secrets."""
     pinned, pool = queue.resources.pinned, queue.device.pinned
     block = await pinned.take(layout.nbytes, pinned.account)
     queue.check()
@@ -84,19 +85,25 @@ async def pinned_empty(queue: OpQueue, layout: Layout) -> HostArray:
 
 
 async def _wipe(queue: OpQueue, pool: Pool, block: Block) -> None:
-    """The thread keeps the block until it has done, so a cancelled call need not wait for that."""
-    lent = [block]
+    """Zero a block in a thread.
+
+    The thread holds the block, so a cancelled call can leave at once.
+    """
+    kept = [block]
 
     def wipe() -> None:
-        pool.wipe([lent[0].span])
-        lent.clear()
+        pool.wipe([kept[0].span])
+        kept.clear()
 
     await queue.resources.workers.start(wipe).result()
     queue.check()
 
 
 def follow_producer(queue: OpQueue, buffer: CommandBuffer, operand: tuple[int, object]) -> None:
-    """The op that orders later work after another library's stream, which an array keeps alive."""
+    """An op that makes later work wait for another library's stream.
+
+    The operand is that stream, and an object that keeps it alive.
+    """
     queue.add_stream_wait(buffer, operand[0])
     buffer.retained.add(operand[1])
 
@@ -109,10 +116,13 @@ async def borrow(
     writable: bool = False,
     any_dtype: bool = False,
 ) -> DeviceArray:
-    """Anything on the device as one of ours, after its producer's work. Strided ones are copied.
+    """Return any array on the device as a `DeviceArray`, and order our work after its producer's.
 
-    With `any_dtype`, an array whose dtype is a `stand_in` is taken as bytes, rather than refused.
-    With either that or `as_bytes`, a `writable` one is to be written as plain bytes.
+    The result is a view, unless the array is strided and has to be copied.
+
+    With `as_bytes`, the result is flat bytes. With `any_dtype`, so is that of an array whose dtype
+    is a `stand_in`, which would otherwise be refused. In both cases a `writable` array will be
+    overwritten whole, so we refuse one that may have other fields in its gaps.
     """
     device, writes_bytes = queue.device, writable and (as_bytes or any_dtype)
     if type(value) is DeviceArray:
@@ -166,7 +176,10 @@ async def on_host(queue: OpQueue, read: Callable[[Any], HostArray], value: objec
 
 
 def _is_idle_cpu_tensor(queue: OpQueue, value: Any) -> bool:
-    """On the CPU device a tensor is both: the caller's own memory, unless our work may write it."""
+    """Whether a value is a tensor that the CPU device may read at once, as host memory.
+
+    On that device a tensor also counts as device memory, and queued work may still write it.
+    """
     if queue.device.info.kind != "cpu" or not imports.is_tensor(value):
         return False
     address = value.data_ptr() if value.layout == sys.modules["torch"].strided else 0
@@ -210,7 +223,7 @@ async def _convert_to_device(queue: OpQueue, account: Account, data: Any, out: A
 async def _to_device(
     queue: OpQueue, account: Account, data: Any, target: DeviceArray | None
 ) -> DeviceArray:
-    """It writes every byte of the target."""
+    """Copy `data` to a new array, or over every byte of `target`, gaps included."""
     if type(data) is np.ndarray:
         source = data
     elif is_on_device(queue, data) and not _is_idle_cpu_tensor(queue, data):
@@ -327,7 +340,10 @@ def _fill_records(address: int, nbytes: int, item: bytes) -> list[bytes]:
 
 
 def item_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
-    """An array of floats rounds a number to its precision. No other change is allowed."""
+    """The bytes of `value` as one item of `dtype`.
+
+    It may be rounded to a float, but not changed.
+    """
     item, is_narrow = np.zeros((), dtype), type(value) in NARROW_FLOAT_TYPES
     try:
         if dtype.kind in "biu":
@@ -350,7 +366,10 @@ def item_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
 
 
 def _is_kept(given: npt.NDArray[Any], item: npt.NDArray[Any]) -> bool:
-    """Within one kind, NumPy cuts times and text short and wraps the integers of a record."""
+    """Whether `item` still equals `given`.
+
+    Even a cast within one kind can truncate times and text, and wrap the integers of a record.
+    """
     if given.dtype == item.dtype or item.dtype.kind in "fc":
         return True
     if given.dtype.names and item.dtype.names:

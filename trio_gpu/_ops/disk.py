@@ -49,7 +49,7 @@ class File:
 
     @contextlib.contextmanager
     def _naming_it(self) -> Iterator[None]:
-        """The system's errors name no file, or one that the caller has never heard of."""
+        """Put the caller's path in any `OSError`, which would name no file or our temporary one."""
         try:
             yield
         except OSError as error:
@@ -58,7 +58,7 @@ class File:
             raise OSError(error.errno, error.strerror, self.path) from None
 
     def error(self, code: int) -> OSError:
-        """For what stopped the threads that moved its bytes."""
+        """The exception for a native thread's errno, or for -1 if the file ended too soon."""
         if code > 0:
             return _system_error(code, self.path)
         return OSError(
@@ -88,9 +88,9 @@ class Source(File):
 
     def _open(self) -> int:
         advice = "read it yourself, and pass the bytes to gpu.to_device"
-        # Merely opening a pipe would wait for a writer, or end the wait of one.
+        # Check before opening. Opening a pipe would wait for a writer, or would wake a waiting one.
         self._check_regular(os.stat(self.path), advice)
-        # The flags are for a pipe or a terminal that has taken the name since.
+        # The flags keep this harmless if a pipe or a terminal has taken the name since the check.
         self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         with self._naming_it():
             self._check_regular(status := os.fstat(self._descriptor), advice)
@@ -106,7 +106,7 @@ class Source(File):
         return status.st_size
 
     def begin(self, offset: int, nbytes: int) -> int:
-        """Those bytes are about to be read. Returns its descriptor."""
+        """Open the file for reading that range, and return its descriptor."""
         if not self.needs_closing and self._open() != self._size:
             raise Resized
         self._range = range(offset, offset + nbytes)
@@ -124,7 +124,11 @@ class Source(File):
         return os.pread(self._descriptor, len(last), last.start)
 
     def _check_unchanged(self) -> None:
-        """Appending does no harm. The sample tells that from rewriting with longer contents."""
+        """Raise if the file was overwritten during the read.
+
+        Appending does no harm. If the file has grown, a sample of the range tells whether it was
+        only appended to.
+        """
         now = os.fstat(self._descriptor)
         if now.st_size > self._size:
             unchanged = self._read_sample() == self._sample
@@ -138,7 +142,7 @@ class Source(File):
 
 
 class Draft(File):
-    """A new file beside the one to be written, whose name it takes once it is whole."""
+    """A temporary file in the target's folder. Once it is whole, it is renamed to the target."""
 
     _draft: str | None = None
 
@@ -192,13 +196,17 @@ class Draft(File):
                 raise
             return None
         self._check_regular(status, _WRITE_IT_YOURSELF)
-        # Renaming asks only the folder for permission.
+        # A rename needs only the folder's permission, so we check the file's ourselves.
         if not os.access(self.path, os.W_OK, effective_ids=True):
             raise _system_error(errno.EACCES, self.path)
         return status
 
     def publish(self, check_cancelled: Callable[[], None]) -> None:
-        """`check_cancelled` is called around the slow step, while it is not too late to raise."""
+        """Flush the draft to disk, and rename it to the target.
+
+        `check_cancelled` is called before and after the slow flush, while the call can still be
+        undone.
+        """
         assert self._draft is not None
         with self._naming_it():
             check_cancelled()
@@ -218,7 +226,8 @@ class Draft(File):
                 cause = "its mount or its folder allows no file to be renamed to this name"
                 raise _explained(error, cause) from None
         self._draft = None
-        # This makes the new name last. It is too late to fail: the earlier file is gone.
+        # Sync the folder, so that the rename survives a power cut. An error here is ignored,
+        # because the earlier file is already gone.
         with contextlib.suppress(OSError):
             folder = os.open(os.path.dirname(self._target), os.O_RDONLY | os.O_DIRECTORY)
             try:
@@ -227,7 +236,10 @@ class Draft(File):
                 os.close(folder)
 
     def close(self) -> None:
-        """If there is still a draft the call has failed, and that error is the one to report."""
+        """Delete any draft.
+
+        One is left only if the call has failed, so we ignore errors that would hide that failure.
+        """
         with contextlib.suppress(OSError):
             super().close()
         if self._draft is not None:
@@ -237,7 +249,7 @@ class Draft(File):
 
 
 def _end_of_links(path: str) -> str:
-    """For a path that leads to nothing, and so not round in a circle."""
+    """Follow symbolic links to their end. `stat` has already shown that they form no loop."""
     while os.path.islink(path):
         path = os.path.join(os.path.dirname(path), os.readlink(path))
     return path
@@ -279,7 +291,7 @@ class Permissions(NamedTuple):
         """If a step is refused, as on file systems that have no modes, the file stays private."""
         with contextlib.suppress(OSError):
             os.fchmod(descriptor, self.private_mode)
-        # Few may give a file away, or to a group that they are not in.
+        # Most users may not change a file's owner, or give it a group that they are not in.
         for owner, group in (-1, self.status.st_gid), (self.status.st_uid, -1):
             with contextlib.suppress(OSError):
                 os.fchown(descriptor, owner, group)
@@ -292,7 +304,8 @@ class Permissions(NamedTuple):
         if self.label is not None and self.label != _attribute(descriptor, _LABEL):
             os.setxattr(descriptor, _LABEL, self.label)
         if self.nfs_acl is not None:
-            # It sets the mode too. Its entries for the owner and the group suit no others.
+            # An NFS ACL sets the mode too. Its entries for the owner and the group are right only
+            # if those are unchanged.
             if same_owner and same_group:
                 os.setxattr(descriptor, _NFS_ACL, self.nfs_acl)
         elif self.posix_acl is not None:

@@ -10,7 +10,7 @@ from .._runtime.stream import Stream
 
 
 def new_submission(stream: Stream, *, timing: bool = False) -> Submission:
-    """For `Enqueuer.record`."""
+    """Make a submission that has its event already, to pass to `Enqueuer.record`."""
     device = stream.device
     submission = Submission(stream.state.stream, device.timing_events if timing else device.events)
     if not stream.lock.locked:
@@ -20,7 +20,7 @@ def new_submission(stream: Stream, *, timing: bool = False) -> Submission:
 
 
 def wait_event(stream: Stream, leader: Stream, submission: Submission) -> None:
-    """Later work starts after the leader's submission; and if that fails, so do later waits."""
+    """Make later work follow a submission of `leader`. If that fails, so do this stream's waits."""
     if submission.done:
         return
     if leader.resources.health.fault is not None:
@@ -29,7 +29,7 @@ def wait_event(stream: Stream, leader: Stream, submission: Submission) -> None:
     buffer = stream.state.buffer
     buffer.add_leader(leader.state, submission.number)
     if leader.resources is stream.resources:
-        # By then, its memory can come back too.
+        # When this buffer ends, the leader's work has ended too, so its memory can be released.
         buffer.callbacks.append(partial(stream.resources.scheduler.retire_ended, leader))
 
 
@@ -60,6 +60,9 @@ async def wait(stream: Stream, submission: Submission) -> None:
 
 def seconds_between(stream: Stream, earlier: Submission, later: Submission) -> float:
     if not (earlier.event and later.event):
-        raise GpuMemoryError("the GPU had no memory left for this event's time")
+        raise GpuMemoryError(
+            "this event has no time, because the GPU had no memory left when it was recorded: free "
+            "some, and record it again"
+        )
     with stream.resources.health.noticing_faults():
         return stream.device.backend.seconds_between(earlier.event, later.event)

@@ -42,11 +42,15 @@ _BYTE = np.dtype(np.uint8)
 
 
 class _Limiters:
-    """Those of one Trio run. They are the files' own, so a slow disk holds up no copy of memory."""
+    """One Trio run's limiters for files.
+
+    Copies of memory use others, so no slow disk delays them.
+    """
 
     def __init__(self) -> None:
         self.threads = new_limiter(32)
-        #: A cancelled call must not queue behind the others. Few files are open, so few close.
+        #: Unlimited, so that a cancelled call never queues to close its file. The limit on open
+        #: files bounds these threads anyway.
         self.closing_threads = new_limiter(sys.maxsize)
         #: For files that fit their staging, and for those that stay open while waiting for memory.
         self.open_files, self.kept_open = trio.CapacityLimiter(64), trio.CapacityLimiter(64)
@@ -109,7 +113,7 @@ async def write_file(stream: Stream, account: Account, path: Any, data: Any) -> 
             await _move(stream, file, _host_copy(stream, False, host, source, staging), source)
             del staging  # other copies may have it during the slow sync
             return await _in_thread(stream, file.publish, trio.from_thread.check_cancelled)
-    # It waits even for no bytes, so that no file appears after work that has failed.
+    # Sync even if there are no bytes, so that no file appears after work that has failed.
     download = [records.download(staging.address, source._address, nbytes)] * bool(nbytes)
     await stream.enqueue(add_records, (download, (source._block, staging)), True)
     await stream.waits.synchronize()
@@ -181,7 +185,10 @@ async def _admitted(stream: Stream, file: disk.File) -> AsyncIterator[None]:
 
 
 def _open_for_a_moment(stream: Stream, file: disk.File) -> Uninterrupted[None]:
-    """For a block that does not wait for the device, which could keep others out for ever."""
+    """Take one of the limited slots for an open file, and close the file afterwards.
+
+    The block must not wait for the device, or stalled calls could keep all the slots for ever.
+    """
     return Uninterrupted(_admitted(stream, file), "a file call")
 
 
@@ -224,7 +231,7 @@ def _add_ring(
 
 
 async def _move(stream: Stream, file: disk.File, host_copy: HostCopy, array: DeviceArray) -> None:
-    """Between the file and the staging, and in a ring, between that and the array too."""
+    """Copy between the file and the staging. A ring also copies between that and the device."""
     gate = None
     try:
         if host_copy.is_ring:

@@ -1,4 +1,8 @@
-"""Launches that need more than their record: a cold kernel's, a first one, and one that reports."""
+"""The launches that need extra steps.
+
+Those are of a kernel that is not loaded yet, one that the driver has never accepted, and a
+`debug=True` kernel, which reports exceptions.
+"""
 
 from __future__ import annotations
 
@@ -35,22 +39,28 @@ def not_prepared(call: Call) -> NotReady:
 
 
 def add_first(queue: OpQueue, buffer: CommandBuffer, call: Call, record: bytes) -> None:
-    """For a plan of which the driver has accepted no launch yet."""
+    """Add a plan's first launch, and turn a refusal by the driver into a clear error."""
     plan = call.plan
     try:
         if queue.add_first_launch(buffer, record):
             plan.mark_accepted()
     except Refusal as refusal:
         if refusal.out_of_memory:
-            raise GpuMemoryError(f"the GPU has no memory left to start {plan.name}") from None
+            raise GpuMemoryError(
+                f"the GPU has no memory left to start {plan.name}: drop some arrays, and "
+                "call `await gpu.trim()`"
+            ) from None
         raise call.config.cannot_run(plan, refusal) from None
 
 
 def add_with_report(queue: OpQueue, call: Call) -> None:
-    """For a kernel that reports exceptions: after its last launch, and with its report."""
+    """Launch a kernel that reports exceptions, and fetch its report afterwards.
+
+    All its launches write the report to the same place, so each waits for the one before.
+    """
     plan, report = call.plan, call.plan.report
     copy = queue.staging.take_tiny(4 * len(report.fields))
-    assert isinstance(queue, Stream)  # a capture has no staging, and has said so
+    assert isinstance(queue, Stream)  # a capture would have raised on the line above
     with plan.report_lock:
         if plan.last_reporter is not None and not plan.last_reporter.done:
             queue.enqueuer.wait_for(plan.last_reporter)

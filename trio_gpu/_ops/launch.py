@@ -1,4 +1,4 @@
-"""Making kernels warm, and the launches that trio_gpu makes of its own."""
+"""Compiling and loading kernels, and launching trio_gpu's own."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ async def _load(queue: OpQueue, call: binding.Call) -> None:
         (kernel.compile, kernel.compiled, False),
         (kernel.load, kernel.plans, True),
     ):
-        # Compiling may show that the code is for one configuration alone, which was another's.
+        # Loop, because we may have shared another task's compile, and its code may have turned out
+        # to suit only that task's launch configuration.
         while not (
             kernel.find(signature, config) or (key := kernel.key(signature, config)) in done
         ):
@@ -62,7 +63,10 @@ class Call(NamedTuple):
 
 
 async def launch_together(queue: OpQueue, calls: Sequence[Call]) -> None:
-    """All are queued, or none. For our own kernels: they take our arrays, and raise nothing."""
+    """Queue all the launches or none.
+
+    Only for our own kernels, on device arrays, with no reports.
+    """
     bound = [bind(queue, *call[:4], None, call.shared_bytes, False) for call in calls]
     for call in bound:
         if call.plan is None:

@@ -94,7 +94,7 @@ class _Call(Call, Generic[T]):
 
     def in_use(self) -> Iterator[object]:
         """The work that the function has queued may use all of this."""
-        yield imports.Keepsake((self.fn, self.args, getattr(self, "result", None)))
+        yield imports.KeepAlive((self.fn, self.args, getattr(self, "result", None)))
         yield from (arg._block for arg in self.args if type(arg) is DeviceArray)
 
     def take_result(self) -> T:
@@ -154,7 +154,7 @@ async def _follow_earlier_work(stream: Stream, args: Sequence[object]) -> None:
                 or (not must_wait and stream.external.follow_if_unused(producer))
             ):
                 continue
-            await bridge.call(stream.enqueue, follow_producer, (producer, imports.Keepsake(owner)))
+            await bridge.call(stream.enqueue, follow_producer, (producer, imports.KeepAlive(owner)))
             must_wait |= producer not in (DEFAULT_STREAM, stream.handle)
     if must_wait:
         await stream.waits.reach(stream.enqueuer.record())

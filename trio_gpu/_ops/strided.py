@@ -1,4 +1,4 @@
-"""Copies on the device that are not of one run of bytes, and so need a kernel."""
+"""Copies on the device that are not contiguous, and so need a kernel."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _THREADS = 256
 
 @cuda.jit(device=True)
 def _place(i: int, first: int, lengths: Any, steps: Any) -> int:
-    """Where a strided array has the word that comes at `i` in C order."""
+    """The position in a strided array of its `i`th word, counting in C order."""
     at = first
     for axis in range(len(lengths) - 1, -1, -1):
         at += i % lengths[axis] * steps[axis]
@@ -43,10 +43,11 @@ def copy_field(target: Any, source: Any, count: int, first: int, lengths: Any, s
 
 
 def _axes(array: Layout | HostArray, word: int) -> list[tuple[int, int]]:
-    """The length and the step of each, in words. An item is one more axis."""
+    """The length and stride of each axis, in words. The words within an item form a last axis."""
     axes = zip((*array.shape, array.itemsize // word), (*array.strides, word), strict=True)
     longer = [(length, stride // word) for length, stride in axes if length > 1]
-    return [(1, 0)] * (-len(longer) % 4 if longer else 4) + longer  # few ranks, few compilations
+    # Pad to a multiple of four axes, so that few versions of the kernel are compiled.
+    return [(1, 0)] * (-len(longer) % 4 if longer else 4) + longer
 
 
 def _blocks(queue: OpQueue, words: int) -> int:
@@ -54,7 +55,7 @@ def _blocks(queue: OpQueue, words: int) -> int:
 
 
 async def copy_fields(queue: OpQueue, source: DeviceArray, target: DeviceArray) -> None:
-    """Between two arrays of the same records, leaving the target's gaps as they are."""
+    """Copy the fields between two arrays of the same records, leaving the target's gaps alone."""
     calls = []
     places = array_at(target._address, (target.size,), target.dtype)  # it is never read
     for field in without_gaps(places):
@@ -69,7 +70,7 @@ async def copy_fields(queue: OpQueue, source: DeviceArray, target: DeviceArray) 
 
 
 async def pack(queue: OpQueue, source: Foreign, target: DeviceArray) -> None:
-    """Another library's strided array into one of ours, in the widest words that fit."""
+    """Copy another library's strided array into one of ours, in the widest words that fit."""
     layout = source.layout
     word = math.gcd(8, layout.itemsize, source.address, target._address, *layout.strides)
     axes = _axes(layout, word)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def _imported(name: str) -> Any:
-    """None until its import has ended. Another thread may be in the middle of that for seconds."""
+    """Return a module if it is fully imported. Another thread may be importing it for seconds."""
     module = sys.modules.get(name)
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
@@ -62,7 +62,8 @@ def _restore_defaults(torch: Any) -> None:
     torch.clear_autocast_cache()  # it holds cast copies of weights, which may since have changed
     _close_modes(torch)
     if (chosen := _default_device_mode(torch)) is not None:
-        # Ending it expects to find it open, and reopens any that it had displaced.
+        # `set_default_device(None)` expects that mode to be on the stack, and puts back any modes
+        # that it had displaced.
         torch._C._push_on_torch_function_stack(chosen)
         torch.set_default_device(None)
         _close_modes(torch)
@@ -106,7 +107,7 @@ def _cupy_stream(cupy: Any, handle: int | None, index: int) -> Any:
 
 
 def move_libraries(stream: Stream, earlier: int | None) -> None:
-    """The stream has a new handle. If this thread's libraries have the earlier one, they follow."""
+    """After the stream's handle has changed, move this thread's libraries from the earlier one."""
     torch = _imported("torch")
     cupy = _imported("cupy")
     index = stream.device.info.index
@@ -141,7 +142,7 @@ def call_on_stream(stream: Stream, fn: Callable[..., T], args: Sequence[object])
     try:
         if torch is None:
             return fn(*args)
-        # This is inside `inference_mode`, which takes several times as long.
+        # `torch.inference_mode` is a wrapper around this class, and takes several times as long.
         with torch._C._InferenceMode(False):  # which turns grad mode on too
             return fn(*args)
     finally:

@@ -86,7 +86,7 @@ class SharedFile(io.RawIOBase):
         super().close()
 
     def __del__(self) -> None:
-        """A cancelled call's file is dropped on the loop."""
+        """Close a large file in a thread, since a cancelled call drops its file on the loop."""
         if self.size() > _SLOW_TO_FREE:
             descriptor, self._descriptor = self.fileno(), None
             trio.lowlevel.start_thread_soon(lambda: os.close(descriptor), lambda result: None)
@@ -105,7 +105,7 @@ class Message(NamedTuple):
 
 
 class Channel:
-    """One end of a socket that keeps messages whole. Each goes to just one reader of that end."""
+    """One end of a message socket. If two processes read this end, only one gets each message."""
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
@@ -157,7 +157,8 @@ class Channel:
             return Message(kind, number, os.pread(file.fileno(), size, 0))
 
     def receive(self) -> Message:
-        # A process that was killed in a blocking read could still take a message with it.
+        # We poll instead of blocking in a read. A process that is killed during a blocking read
+        # could still take a message with it.
         while (message := self.receive_nowait()) is None:
             self._poll.poll()
         return message

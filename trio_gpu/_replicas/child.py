@@ -34,7 +34,10 @@ _importing: Channel | None = None
 
 
 def check_not_importing() -> None:
-    """It exits, since the program might catch an error and go on to do its work a second time."""
+    """Exit if a replica's import of the program calls `open_replicas`.
+
+    Raising would not do: the program might catch the error, and go on to do its work a second time.
+    """
     if _importing is not None:
         error = RuntimeError(
             "open_replicas was called while a replica was importing the program. Put the code that "
@@ -59,7 +62,7 @@ def main(descriptor: int) -> None:
 
 
 def _exit(channel: Channel, kind: Kind, last_word: Packet) -> NoReturn:
-    """With no clean-up, which could hang on a device that has failed."""
+    """Send a last message, and exit with no clean-up, which could hang on a failed device."""
     with contextlib.suppress(Exception):
         sys.stdout.flush()
     channel.send(kind, 0, last_word)
@@ -111,7 +114,7 @@ def _import_setup(channel: Channel, preparation: Message) -> Any:
 
 
 def _has_started_cuda() -> bool:
-    """If so, the driver has read CUDA_VISIBLE_DEVICES, and will not read it again."""
+    """Whether CUDA has started, and so has read CUDA_VISIBLE_DEVICES for the last time."""
     try:
         return bool(cu.cuDeviceGetCount()[0] != cu.CUresult.CUDA_ERROR_NOT_INITIALIZED)
     except (RuntimeError, OSError):  # there is no driver
@@ -133,8 +136,8 @@ class _Calls:
         self._channel, self._context = channel, None
         _check_still_visible(device.visible)
         if device.visible:
-            # `setup` has had the first chance to start CUDA. Our way asks for more channels than
-            # PyTorch's, which only an executor needs, and which make a restart slower.
+            # Start CUDA only now, if `setup` has not. We ask for more channels than PyTorch does,
+            # which only an executor needs and which slow a restart, so PyTorch gets to go first.
             driver.device_names()
             self._context = driver.Context(0)
         self._wait_for_gpu(None)
@@ -216,7 +219,7 @@ async def _wait_for_executors() -> None:
 
 
 def _executors(task: trio.lowlevel.Task) -> Iterator[Executor]:
-    """Those that this task and its children have open. Each is served by a task of its own."""
+    """Find the executors that a task and its children have open, by their background tasks."""
     for nursery in task.child_nurseries:
         for child in nursery.child_tasks:
             if getattr(child.coro, "cr_code", None) is Executor._serve.__code__:

@@ -45,14 +45,19 @@ class Replica:
         self.process = process
         #: In the order in which it runs them.
         self.calls: dict[int, Call] = {}
-        #: Its last call was cancelled while running. It gets no other, which its kill could hit.
+        #: Whether its running call has been cancelled. It then gets no more calls, because it may
+        #: have to be killed.
         self.abandoned = False
         self.has_begun_a_call = False
         #: When it last answered, counted in the answers of all replicas.
         self.answered_at = 0
 
     def load(self) -> tuple[int, int]:
-        """Idle replicas take turns. Of busy ones, the last to answer is least likely stuck."""
+        """A sort key for choosing a replica.
+
+        Idle replicas take turns. Among busy ones, the latest to answer is the least likely to be
+        stuck.
+        """
         if not self.calls:
             return 0, self.answered_at
         return DEPTH if self.abandoned else len(self.calls), -self.answered_at
@@ -78,7 +83,11 @@ class Dispatcher:
         return call
 
     def cancel(self, call: Call) -> None:
-        """Sends nothing, since the next in line may be about to be cancelled by the same scope."""
+        """Withdraw a call.
+
+        This dispatches no other, because the same scope may be about to cancel the next in line
+        too.
+        """
         call.cancelled, call.task = True, None
         if call.replica is not None:
             self._take_back(call.replica)
@@ -94,7 +103,7 @@ class Dispatcher:
         self.dispatch()
 
     def remove_replica(self, replica: Replica, error: Exception) -> None:
-        """The call that it has begun, if any, gets the error."""
+        """Take back the calls that a lost replica had not begun, and fail any that it had."""
         self.ready.remove(replica)
         self._take_back(replica)
         for call in replica.calls.values():
@@ -112,7 +121,8 @@ class Dispatcher:
         if replica.abandoned and not replica.calls:
             replica.abandoned = False
             replica.process.set_deadline(math.inf)
-        # A call that has been overtaken is behind a slow one, and had better go elsewhere.
+        # If a later call has finished while an earlier one is still waiting its turn in a replica,
+        # that replica is slow. Take the waiting call back, so that it can go elsewhere.
         for other in self.ready:
             overtaken = len(other.calls) == DEPTH and next(reversed(other.calls)) < message.number
             if overtaken:

@@ -24,7 +24,7 @@ from .channel import SMALL, Packet, SharedFile
 T = TypeVar("T")
 #: DLPack's numbers for ordinary and for pinned host memory.
 _ON_THE_HOST = (1, 3)
-#: An array of up to so many bytes is copied sooner than NumPy can describe its buffer.
+#: For an array of up to this many bytes, copying is quicker than asking NumPy for its buffer.
 _TINY = 4 << 10
 _PICKLING_METHODS = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
 #: The pickling methods of these modules' classes copy nothing large. Others may: a Pillow image's
@@ -83,7 +83,7 @@ class _Pickler(pickle.Pickler):
             return np.transpose, (array.T,)
         if size <= _TINY:
             return np.ndarray, (array.shape, dtype, bytearray(array.tobytes()))
-        # Memory that is read-only here would be so there, where it is the receiver's own.
+        # Pickle would make a read-only array read-only for the receiver too, so we copy it.
         if not (flags.c_contiguous and flags.writeable):
             array = array.copy()
         # As bytes, since dates and bfloat16 have no format in Python's buffer protocol.
@@ -194,7 +194,7 @@ def unpack(packet: Packet, what: str) -> Any:
 
 
 async def in_thread(fn: Callable[..., T], *args: object) -> T:
-    """The program's own threads, however many, do not hold this one up."""
+    """Call `fn` in a thread, without queueing behind the program's own threads."""
     limiter = trio.CapacityLimiter(1)
     return await trio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=limiter)
 
@@ -209,7 +209,7 @@ async def unpack_without_blocking(packet: Packet, what: str) -> Any:
 
 
 class _WithoutInit:
-    """Pickle calls an error's class with its `args`, which many an `__init__` does not expect."""
+    """Pickles an error without calling its `__init__`, which often does not accept its `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error

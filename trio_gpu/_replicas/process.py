@@ -31,7 +31,7 @@ _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     f"from {__package__}.child import main; main(int(sys.argv[1]))"
 )
-#: Two answers, and then the replica's last word.
+#: The most messages that can be unread: two answers, and the one that a dying replica sends.
 _MOST_UNREAD = 3
 _lifelines: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
@@ -53,7 +53,8 @@ def preparation() -> Any:
     """What a child needs in order to import as this process does, its main module included."""
     method = multiprocessing.get_start_method(allow_none=True)
     data = multiprocessing.spawn.get_preparation_data("trio_gpu replica")
-    # Asking has settled the start method, which is the program's to choose, in both processes.
+    # That call fixed the start method as a side effect. Undo that in both processes, since the
+    # choice is the program's.
     multiprocessing.set_start_method(method, force=True)
     data.update(start_method=method, authkey=bytes(data["authkey"]))
     if not os.path.exists(data.get("init_main_from_path", "")):  # as for a program on stdin
@@ -62,7 +63,7 @@ def preparation() -> Any:
 
 
 class Process:
-    """The leader of a session of its own, so Ctrl-C does not reach it and its children die with it.
+    """A child process. It leads its own session, so Ctrl-C misses it and its children die with it.
 
     The parent keeps both ends of the socket. By reading the child's end, it takes back the messages
     that the child has not yet read, whether that is alive or dead.
@@ -124,7 +125,7 @@ class Process:
         self.deadline = self._alarm.deadline = deadline
 
     async def answer(self, on_call: Callable[[Message], None] = lambda message: None) -> Any:
-        """Its next answer that belongs to no call. Those that do are handed to `on_call`."""
+        """Wait for the child's next message that answers no call, passing answers to `on_call`."""
         last = None
         while last is None:
             with trio.CancelScope(deadline=self.deadline) as self._alarm:
@@ -160,7 +161,8 @@ class Process:
             self.kill()
             await self.ended.wait()
             self._process.poll()
-            # Its children are not ours to reap, and in a container perhaps nobody will.
+            # Wait only briefly for its children. We cannot reap them, and in a container they may
+            # stay zombies for ever.
             with trio.move_on_after(0.25):
                 while self._signal_group(0):
                     await trio.sleep(0.005)

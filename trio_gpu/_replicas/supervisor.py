@@ -1,4 +1,4 @@
-"""Starting replicas, and replacing those that are lost. One task keeps each place filled."""
+"""Starting replicas, and replacing those that are lost. One task looks after each `_Place`."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from .process import LostReplicaError, Process, preparation
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
 #: The block ends once every replica has failed to start this many times in a row.
 ATTEMPTS = 5
-#: A replica that dies idle within so many seconds is not replaced at once.
+#: If a replica dies within this many seconds, before any call, we pause before replacing it.
 _SHORT_LIFE = 10.0
-#: When the block ends: the seconds that are left to a cancelled call, and to Python's own exit.
+#: When the block ends, a cancelled call gets this many more seconds, and so does Python's exit.
 _GRACE = 2.0
 
 
@@ -87,7 +87,7 @@ class _Spares:
 
 
 class _Place:
-    """Where one replica after another runs."""
+    """A slot on a device, which holds one replica at a time and gets a new one if that is lost."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -133,7 +133,7 @@ class Supervisor:
             self.ended.set()
 
     def leave(self) -> None:
-        """Once nobody waits for a call any more."""
+        """Tell every replica to exit. Call this once no task is waiting for an answer."""
         self.stopping = True
         for place in self._places:
             if place.replica is None:
@@ -217,7 +217,8 @@ class Supervisor:
             return
         dispatcher.dispatch()
         self.restarts += 1
-        # A call that kills its replica says nothing about the next, which should not have to wait.
+        # If a call killed the replica, the next call may well succeed, so restart at once. Back off
+        # only for a replica that died young with no call to blame.
         if replica.has_begun_a_call or trio.current_time() - born > _SHORT_LIFE:
             place.pause = 0.0
         else:

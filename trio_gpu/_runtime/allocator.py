@@ -1,8 +1,9 @@
 """Hands an executor blocks from a pool, and makes tasks wait, in order, when there is no room.
 
 While any task waits, one task of ours looks for room on behalf of all: it grows the pool, or waits
-for queued work to let go of memory. It looks only at the first of each line, so its cost does not
-depend on how many wait. `requests` says when one is passed over, and when it fails.
+for queued work to let go of memory. It looks only at the first request in each line, so its cost
+does not depend on how many wait. `requests.py` says when a request may be overtaken, and when it
+fails.
 """
 
 from __future__ import annotations
@@ -31,9 +32,9 @@ from .workers import Workers
 #: Starts one of the executor's own tasks.
 Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 
-#: Seconds between looks at work that is not this executor's.
+#: Seconds between polls of other executors' and other libraries' work, which cannot wake us.
 _PAUSE = 2e-3
-#: For how many seconds an answer of the driver's is taken to hold.
+#: For this many seconds we trust what the driver last said about free memory.
 _ANSWER_LASTS = 0.05
 
 
@@ -59,8 +60,9 @@ class Allocator:
         self._allocations, self._reservers = Line(), Line()
         self.waiting = 0
         self._reservations = Reservations()
-        #: How much this executor could have if it took all that is free, and when that was so.
-        #: While there are reservations, it is the limit that makes them worth something.
+        #: The most that this executor could have if it took all free memory, and when we asked.
+        #: While there are reservations this acts as a limit, or other allocations could use up the
+        #: memory that was promised to them.
         self._ceiling, self._ceiling_at = SEGMENT, -_ANSWER_LASTS
         self._bound = self._limit
         self._serving: trio.CancelScope | None = None
@@ -71,7 +73,7 @@ class Allocator:
     # The tasks' side.
 
     def take_nowait(self, nbytes: int, account: Account) -> Block | None:
-        """`account` is this allocator's own, or one below it."""
+        """Return a block, or None if that takes a wait. `account` is ours or a descendant of it."""
         if self.waiting or self.account.used + nbytes > self._bound:
             cost = account.cost(nbytes)
             if cost and (self.waiting or self.account.used + cost > self._bound):
@@ -88,7 +90,7 @@ class Allocator:
         return block
 
     async def reserve(self, nbytes: int, parent: Account, *, strict: bool) -> Account:
-        """An account with so many bytes set aside, until `release`. See `Request` for `strict`."""
+        """Return an account with `nbytes` set aside until `release`. See `Request` for `strict`."""
         request = Request(nbytes, parent, reserves=True, strict=strict)
         if self._fits(request) and not (self.waiting and parent.cost(nbytes)):
             return self._open_reservation(nbytes, parent, current_task())
@@ -164,8 +166,8 @@ class Allocator:
         return account
 
     def _grant(self, request: Request, passing: list[Request]) -> bool:
-        """Says whether the request is out of its line."""
-        if not request.waiter:  # cancelled, and has yet to run
+        """Grant the request if it fits. Returns whether it has left its line."""
+        if not request.waiter:  # its task was cancelled, and has not run since
             self._leave(request)
             return True
         if not self._fits(request):
@@ -186,7 +188,10 @@ class Allocator:
         return True
 
     async def _ask_driver(self, request: Request, *, last_chance: bool) -> bool:
-        """Says whether it asked, in which case anything may have changed."""
+        """Ask the driver for the memory that a request lacks.
+
+        Returns whether it asked. If so, other tasks have run, and anything may have changed.
+        """
         used, pool = self.account.used, self._pool
         if used + request.account.cost(request.nbytes) > self._limit:
             request.note_answer(-1, 0)
@@ -201,8 +206,8 @@ class Allocator:
             if (lacks := self._excess(request)) <= 0:
                 used = -1
         else:
-            hoard = max(self._limit if self._limited else self._limit // 4, 1 << 30)
-            if await growth.grow(self._device, self._workers, pool, request.nbytes, hoard):
+            most_idle = max(self._limit if self._limited else self._limit // 4, 1 << 30)
+            if await growth.grow(self._device, self._workers, pool, request.nbytes, most_idle):
                 used, lacks = -1, 0
             else:
                 lacks = request.nbytes - await self._workers.start(pool.memory.available).result()
@@ -246,7 +251,10 @@ class Allocator:
             self._scheduler.stop_reclaiming()
 
     async def _serve_one(self, *, idle: bool, last_chance: bool) -> bool:
-        """Says whether it did anything. If not, it did not yield either."""
+        """Try to serve one request, and return whether that made progress.
+
+        If it returns False, no other task has run since it last looked at the requests.
+        """
         self.account.when_released(self._scheduler.notify_from_thread)
         self._device.exports.release()
         for request, passing in self._candidates(idle=idle):
@@ -259,7 +267,10 @@ class Allocator:
         return False
 
     async def _wait_or_give_up(self, idle_rounds: int) -> int:
-        """Nobody can be served. Returns for how many rounds in a row nothing has been under way."""
+        """When no request can be served, wait for a change, or fail one that is hopeless.
+
+        Returns the new count of rounds in a row in which no work was under way.
+        """
         heads = self._heads()
         others = self._other_streams(heads)
         # Nobody tells us when other executors' work ends, or other libraries'.
@@ -270,7 +281,8 @@ class Allocator:
             shortfall = max(self._excess(request), request.driver_lacks)
             shortfall -= request.held_by_passers()
             from_work = self._held_by_work(shortfall, others if request.driver_lacks else None)
-            # Blocked forks will end too, once the urgent requests that block them are answered.
+            # A fork that is blocked on an urgent request will end once that is answered. So other
+            # requests may count on its reservation, but an urgent request may not.
             forks = self._reservations
             from_forks = forks.expected if request.urgent else forks.total
             request.judge(shortfall, from_work, from_forks, self._workers.preparing > 0)
@@ -296,7 +308,7 @@ class Allocator:
         return bool(self._scheduler.busy or workers.running or workers.copying or locked)
 
     async def _give_up(self, request: Request) -> None:
-        """Another library or executor may have given memory back while we waited."""
+        """Fail a request, after one last try: others may have freed memory while we waited."""
         if await self._ask_driver(request, last_chance=True) and request.asked_with < 0:
             return
         if not self._grant(request, []):
@@ -308,13 +320,17 @@ class Allocator:
             return []
         ours = {stream.state for stream in self._scheduler.busy}
         others = [s for s in self._device.streams.copy() if s not in ours and s.has_work()]
-        # Work that has ended is let go of by its own loop, which may have stopped for good.
+        # Only a stream's own loop can retire its finished work, and that loop may have stopped for
+        # good. So after a long wait, count only on streams that are still running.
         if any(request.has_waited_long() for request in heads):
             return [stream for stream in others if not stream.stream.idle()]
         return others
 
     def _held_by_work(self, enough: int, others: list[StreamState] | None) -> int:
-        """Counts no further than `enough`. With `others`, any executor's memory will do."""
+        """Count the bytes that queued work will give back, stopping once there are `enough`.
+
+        With `others`, those streams are included, and any executor's memory counts.
+        """
         blocks: set[Block] = set()
         total = 0
         streams = chain((stream.state for stream in self._scheduler.busy), others or ())

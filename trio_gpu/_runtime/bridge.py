@@ -17,7 +17,10 @@ Args = TypeVarTuple("Args")
 
 
 class AsyncioSleeper(Protocol):
-    """An asyncio task's one wait: its `wait_task_rescheduled` and its `reschedule`."""
+    """One wait of an asyncio task.
+
+    These methods mirror `wait_task_rescheduled` and `reschedule`.
+    """
 
     def wait(self, abort: Callable[[Callable[[], NoReturn]], Abort]) -> Awaitable[None]: ...
 
@@ -25,13 +28,14 @@ class AsyncioSleeper(Protocol):
 
 
 class Bridge:
-    """This one serves a run that has only Trio's tasks. A guest of asyncio has a subclass."""
+    """Checkpoints and calls for a plain Trio run. `GuestBridge` extends them to asyncio tasks."""
 
     def __init__(self) -> None:
         self.checkpoint: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]]
         self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
-        #: An asyncio task can still be cancelled in it.
+        #: A checkpoint that shields a Trio task from cancellation. It cannot shield an asyncio
+        #: task.
         self.yield_now: Callable[[], Awaitable[None]] = trio.lowlevel.cancel_shielded_checkpoint
 
     @staticmethod
@@ -52,7 +56,7 @@ class Bridge:
             ) from None
 
     def caller(self, task: Task | None = None) -> tuple[str, int]:
-        """The name and the identity of whoever made the call that this task is at work on."""
+        """The name and id of the task that made a call, which a Trio task may be running for it."""
         if task is None and not in_trio_task():
             return "no task", 0
         task = task or current_task()
@@ -76,7 +80,7 @@ of_this_run = RunVar("trio_gpu bridge", Bridge())
 
 
 def call_soon(token: trio.lowlevel.TrioToken, fn: Callable[..., object], *args: object) -> bool:
-    """Says whether the run was still there."""
+    """Have the run call `fn(*args)` soon, from any thread. Returns False if the run has ended."""
     try:
         token.run_sync_soon(fn, *args)
     except (trio.RunFinishedError, OSError):
@@ -86,5 +90,5 @@ def call_soon(token: trio.lowlevel.TrioToken, fn: Callable[..., object], *args: 
 
 
 def start_thread(fn: Callable[[], None], name: str) -> None:
-    """The layers below know nothing of Trio, and get at its cache of threads through this."""
+    """Run `fn` in one of Trio's cached threads, for the layers that may not import Trio."""
     trio.lowlevel.start_thread_soon(fn, lambda result: None, name)

@@ -1,4 +1,4 @@
-"""Takes ops as a stream does, into one buffer that becomes a graph and is never submitted."""
+"""Capturing a graph: ops go into a buffer as they would on a stream, but it is never submitted."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def refuse(what: str) -> NoReturn:
 
 
 def as_stream(queue: OpQueue) -> Stream:
-    """For a copy to or from the host, which a capture refuses."""
+    """Return the queue as a `Stream`, for a copy through staging. A capture refuses those."""
     if not isinstance(queue, Stream):
         refuse(_NEEDS_STAGING)
     return queue
 
 
 class _CapturingCalls:
-    """It always has room."""
+    """A capture's `NowaitCalls`. Nothing goes to the driver, so there is always room."""
 
     def __init__(self, capture: Capture, parent: OpQueue) -> None:
         self._capture, self._parent = capture, parent
@@ -58,7 +58,8 @@ class _CapturingCalls:
 
 class Capture(OpQueue):
     def __init__(self, parent: OpQueue) -> None:
-        super().__init__(parent.resources, parent.name, Counters())  # its launches are not yet made
+        # A capture has counters of its own, because its launches do not run yet.
+        super().__init__(parent.resources, parent.name, Counters())
         self._use(_CapturingCalls(self, parent))
         self._parent = parent
         self.buffer = CommandBuffer()

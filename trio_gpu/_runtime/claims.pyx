@@ -33,25 +33,28 @@ cdef Range new_range(size_t start, size_t stop, Claim claim):
 
 @cython.final
 cdef class Claim:
-    """`ahead` counts the claims that must end before its turn."""
+    """One call's claim on host memory.
+
+    It has its turn once the `ahead` earlier claims have ended.
+    """
 
     @property
     def waiter(self):
-        """Where its task parks until then."""
+        """The parking group in which its task waits for its turn."""
         if self._waiter is None:
             self._waiter = {}
         return self._waiter
 
 
 cdef class Claims:
-    """Those of one Trio run, whichever executors its calls are on."""
+    """All the claims of one Trio run, since calls on different executors can share an array too."""
 
     def __init__(self):
-        #: Ranges, apart and in order, each with the latest claim to write it.
+        #: Disjoint ranges of addresses, in order, each with the latest claim to write it.
         self.latest = []
         #: The claims to read each range, by its start and stop. These may overlap.
         self.readers = {}
-        #: Its keys in order, and a length that none of them exceeds.
+        #: The keys of `readers` in order, and an upper bound on the length of those ranges.
         self.read_ranges, self.longest_read = [], 0
 
     cpdef bint are_free(self, list written, list read) except -1:
@@ -66,7 +69,7 @@ cdef class Claims:
         return True
 
     cpdef Claim join(self, list written, list read):
-        """Take a place in line. Wait until none is `ahead`, and whatever happens, `release`."""
+        """Make a claim. The caller waits until none is `ahead`, and must always `release` it."""
         cdef Claim claim = Claim.__new__(Claim), other
         cdef HostView view
         if not self.are_free(written, read):
@@ -92,7 +95,11 @@ cdef class Claims:
         return claim
 
     cpdef release(self, Claim claim):
-        """One that was cancelled keeps its place until its turn, for the sake of those behind."""
+        """End a claim.
+
+        If its call was cancelled before its turn, it stays in line until then. Later claims wait
+        for the earlier ones only through it.
+        """
         cdef HostView view
         cdef Claim later
         if claim.released:
@@ -132,7 +139,7 @@ cdef class Claims:
         return low
 
     cdef list writers_of(self, size_t start, size_t stop):
-        """None if there are none, as below."""
+        """The claims to write any of these addresses, or None. `readers_of` is alike."""
         cdef Py_ssize_t place = self.first_after(start)
         cdef list found = None
         if start >= stop:

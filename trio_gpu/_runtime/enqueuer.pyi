@@ -13,7 +13,7 @@ from .tracer import StreamTimer
 
 @disjoint_base
 class Enqueuer:
-    """It is the `NowaitCalls` of its stream, which says what those calls promise."""
+    """Implements `NowaitCalls` for a stream. That protocol documents those methods."""
 
     def __init__(
         self, stream: OpQueue, state: StreamState, resources: Resources, timer: StreamTimer | None

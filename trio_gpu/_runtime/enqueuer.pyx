@@ -1,4 +1,4 @@
-"""`Enqueuer`: the one way by which work enters a stream, and the one policy for submitting it.
+"""`Enqueuer`: puts all work into a stream's buffer, and decides when to submit it.
 
 An op that cannot be queued yet waits in the *line*, and is run from there on its task's behalf. So
 ops are served in the order of their arrival, however Trio shuffles their tasks. One that lacks
@@ -7,9 +7,10 @@ staging steps aside into a second line, since the ops behind it may need none.
 `launch_nowait` cannot wait. When there is no room it adds to the *backlog*: work that stays in our
 own buffers until the driver has room. It first lets the head of the line in, so it starves nobody.
 
-An op is submitted at once, unless more is known to be coming: its own wait, the rest of a chain of
-`launch_nowait`, or the ops of a crowd of tasks. Those are submitted every `BATCH` records, and at
-the end of the round. Never while others may queue work by hand, which must come after them.
+An op is submitted at once, unless we know that more work is coming: the op's own wait, the rest of
+a chain of `launch_nowait`, or the ops of many other tasks. Such work is submitted every `BATCH`
+records, and at the end of the round. We never hold work back while the user may launch on the
+stream by hand, because that launch has to come after ours.
 """
 
 from cpython.pythread cimport PyThread_get_thread_ident
@@ -30,12 +31,12 @@ from . import parking
 from .errors import NoRoom, NoStaging
 
 cdef enum:
-    #: With fewer operations in flight, it is sooner done to call the driver than to wake a thread.
+    #: With fewer operations in flight, calling the driver is quicker than waking a thread.
     FEW_OPERATIONS = 8
-    #: So many tasks that are woken together make a crowd.
+    #: If this many tasks are woken together or wait in line, we submit their ops in batches.
     MANY_TASKS = 16
     BATCH = 32
-    #: A buffer is sealed once it has so many records, so that its memory can come back.
+    #: A buffer is sealed at this many records, so that its memory can be reused before a sync.
     BUFFER_RECORDS = 128
 
 cdef object OPEN = Status.OPEN
@@ -46,11 +47,12 @@ cdef class Enqueuer:
     cdef object stream, scheduler, health, lock, timer
     cdef set busy
     cdef unsigned long thread
-    #: How many calls there have been. While it rises, tasks that wait hold on for the others.
+    #: Counts the calls on the context. While it rises, a sync waits for more tasks to join it.
     cdef readonly unsigned long long calls
     #: Why work is still in the buffers, as the last attempt to submit found.
     cdef readonly object obstacle
-    #: For each waiting task: its op, the operand, and whether it is awaited.
+    #: The tasks that wait for room, and those that wait for staging. Each task maps to its op, the
+    #: operand, and whether the op is awaited.
     cdef readonly object line, staging_line
     #: Whether many tasks are using it, so that each op is likely to have others behind it.
     cdef bint has_many_callers
@@ -62,18 +64,18 @@ cdef class Enqueuer:
         self.line, self.staging_line = OrderedDict(), OrderedDict()
 
     cpdef check(self):
-        """Raise unless it takes calls, from this thread."""
+        """Raise if the stream is closed, or belongs to another thread. Otherwise count the call."""
         cdef unsigned long thread = PyThread_get_thread_ident()
         if self.state.status is not OPEN or thread != self.thread:
             raise self.stream.refusal()
         self.calls += 1
 
     def announce(self):
-        """For a call that is about to yield, on its way to a wait."""
+        """Count a call before its checkpoint, so that a sync waits for it to join."""
         self.calls += 1
 
     def expect(self, Py_ssize_t tasks):
-        """So many tasks have been woken together, and will probably all come back."""
+        """Note how many tasks a sync has just woken, since they will probably all call again."""
         self.has_many_callers = tasks >= MANY_TASKS
 
     cpdef Py_ssize_t room(self) except? -1:
@@ -88,7 +90,10 @@ cdef class Enqueuer:
         return self.state.shared and self.stream.external.others_may_enqueue()
 
     cdef bint could_force(self) except -1:
-        """Whether only the driver lock is in the way, which would hold up a launch by hand too."""
+        """Whether only the driver lock is in the way.
+
+        Blocking on that is acceptable, because the user's launch by hand would block there too.
+        """
         has_room = self.state.limits.room(self.state.queued()) > 0
         return has_room and self.obstacle is not Obstacle.DEPENDENCY
 
@@ -173,7 +178,7 @@ cdef class Enqueuer:
         return result
 
     def join_line(self, op, operand, bint awaited):
-        """Await the result at once. It is the op's."""
+        """Park until the op has been run in its turn. Await this at once, for the op's result."""
         self.check()
         if not self.line:
             self.stream.schedule()
@@ -182,7 +187,7 @@ cdef class Enqueuer:
         return waiting
 
     cpdef bint serve(self, Py_ssize_t most, bint into_backlog=False) except -1:
-        """Run up to so many of the ops that wait. Says whether it ran any."""
+        """Run up to `most` of the waiting ops, and return whether any ran."""
         cdef Py_ssize_t served = 0
         self.has_many_callers |= len(self.line) + len(self.staging_line) >= MANY_TASKS
         while served < most and (into_backlog or self.room() > 0):
@@ -205,7 +210,7 @@ cdef class Enqueuer:
         return served > 0
 
     cdef run_for(self, task, tuple entry):
-        """The outcome, or None if it lacks staging."""
+        """Run a waiting task's op. Returns its outcome, or None if it has to wait for staging."""
         op, operand, awaited = entry
         if self.timer is not None:
             self.timer.attribute_to(task)
@@ -242,7 +247,10 @@ cdef class Enqueuer:
             self.stream.schedule()
 
     def add_first_launch(self, CommandBuffer buffer not None, bytes record not None):
-        """If it can, it goes in at once and by itself, so that a refusal reaches its caller."""
+        """Add a kernel's first launch, and return whether the driver has accepted it.
+
+        If possible we submit it at once and alone, so that a refusal is raised in its own caller.
+        """
         if self.obstacle is None:
             self.submit()
         cdef bint is_next = self.obstacle is None and self.state.stream.flush(False)
@@ -257,7 +265,7 @@ cdef class Enqueuer:
             raise self.health.fail(fault) from fault.__cause__
 
     def record(self, Submission submission=None):
-        """Mark the present end of the work, and submit up to there if that can be done now."""
+        """Record an event after the work so far, submit if possible, and return the submission."""
         cdef CommandBuffer buffer = self.state.buffer
         if not (buffer.records or buffer.submitted) and self.room() <= 0:
             self.state.begin_backlog()  # an event takes room in the driver too
@@ -267,7 +275,7 @@ cdef class Enqueuer:
         return submission
 
     def wait_for(self, dependency):
-        """Later work starts after it. The host does not wait."""
+        """Make later work start after the dependency. The host does not wait."""
         self.state.add_dependency(dependency)
         if self.room() <= 0:
             self.state.begin_backlog()
@@ -275,9 +283,11 @@ cdef class Enqueuer:
         self.submit(self.state.shared and self.stream.external.handed_out)
 
     def retain(self, objects, other_streams=()):
-        """Keep them until work that we cannot see has ended: this stream's, and those others'."""
+        """Keep `objects` alive until the present work on this stream and the others has ended."""
         if other_streams and self.room() <= 0:
-            self.state.begin_backlog()  # hundreds of calls may come while the stream stands still
+            # Hundreds of these waits may be added while the stream is stalled, and they must not
+            # fill it.
+            self.state.begin_backlog()
         for other in other_streams:
             self.state.buffer.add_stream_wait(other)
         self.state.buffer.retained.update(objects)

@@ -28,7 +28,7 @@ class NoRoom(trio.WouldBlock):
 
 
 class NoStaging(NoRoom):
-    """The stream's share of the staging is in use. That too comes back by itself."""
+    """The stream's share of the staging is in use. It comes free as queued work ends."""
 
 
 class NotReady(trio.WouldBlock):
@@ -54,7 +54,7 @@ class Health:
     def fail(self, error: Exception) -> BrokenGpuError:
         """Break the executor, and return what the caller should raise.
 
-        On another thread, it is left to the executor's next call to find the fault again.
+        On another thread this changes nothing, and the executor's own next call meets the fault.
         """
         cause = error.__cause__ if isinstance(error, DeviceFault) else error
         if self.fault is None and not self.left and threading.get_ident() == self._thread:
@@ -95,7 +95,10 @@ def _broken(message: str, cause: BaseException | None) -> BrokenGpuError:
 
 
 def clear_frames(error: BaseException) -> None:
-    """The caller may keep the error, or be handling it, while it needs the memory in our frames."""
+    """Clear our frames in an error's traceback, so that they keep no arrays alive.
+
+    The caller may keep the error, or may retry inside its `except` block, and need that memory.
+    """
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_globals.get("__package__") in _OUR_FRAMES:
             frame.clear()
@@ -105,8 +108,10 @@ async def leaving(error: BaseException, bridge: Bridge) -> None:
     """Every error passes here on its way out of an async call."""
     clear_frames(error)
     if isinstance(error, BrokenGpuError):
-        # The fault has cancelled the executor's body, so only shielded calls see it as an error.
-        # asyncio's body is cancelled some rounds later, and must not keep those from happening.
+        # The fault has cancelled the executor's block. This checkpoint delivers that cancellation,
+        # so only shielded calls see the error. Under asyncio the cancellation arrives some rounds
+        # later, so we yield, or a caller that retries in a loop would keep it from ever arriving.
         await (bridge.checkpoint_if_cancelled() if in_trio_task() else bridge.checkpoint())
     elif isinstance(error, RuntimeError):
-        bridge.check()  # which says more than the call's first checkpoint did
+        # If the call came from the wrong loop, this raises a clearer error than its checkpoint did.
+        bridge.check()

@@ -33,7 +33,8 @@ _PAUSE = 2e-3
 _KEPT_SEGMENTS = 4
 _warned = False
 
-# A block's destructor calls these, and that layer knows nothing of Trio.
+# A block's destructor calls these. We protect them from Ctrl-C here, because `_core` may not import
+# Trio.
 enable_ki_protection(DeviceState.defer_free)
 enable_ki_protection(Scheduler.notify_from_thread)
 enable_ki_protection(Scheduler.from_thread)
@@ -139,7 +140,7 @@ class Executor:
             device.reclaimers.remove(reclaim)
 
     def _reap(self) -> None:
-        """Another executor is short of memory."""
+        """Retire finished work, because another executor is short of memory."""
         try:
             self._scheduler.reap()
         except Exception as error:
@@ -153,10 +154,10 @@ class Executor:
         return for_memory + on_streams + self.resources.counters.other_waits
 
     def is_running(self) -> bool:
-        """Whether something will happen without any task's doing."""
+        """Whether the device or a thread is at work on something that will end by itself."""
         if self._workers.running or self._device.lock.locked:
             return True
-        # Only a hold keeps a copy from ending, though a thread may take a moment to see to it.
+        # A copy ends by itself unless a hold stops it, even if no thread is working on it just now.
         if (self._workers.copying and not self._device.holds) or self._workers.copies_are_moving():
             return True
         try:
@@ -174,8 +175,8 @@ class Executor:
         while (backend_stream := pool.take(priority)) is None:
             if device.would_deadlock():
                 raise RuntimeError(
-                    "more streams are needed, and creating them would wait for the hold for ever: "
-                    "open as many forks once before the hold"
+                    "this fork needs more CUDA streams, and creating them would wait for the hold "
+                    "for ever: before the hold, open as many forks at once, and close them again"
                 )
             grow, key = partial(pool.grow, priority), ("streams", priority)
             await growth.make(device, self._workers, grow, exclusive=True, key=key)
@@ -196,7 +197,7 @@ class Executor:
         self._scheduler.notify_progress()
 
     def _release(self, stream: Stream) -> None:
-        """Once it is idle for good. Any thread may call this."""
+        """Give back the stream of a context that has no work left. Any thread may call this."""
         state = stream.state
         stream.external.close()
         self._device.streams.discard(state)
@@ -220,7 +221,8 @@ class Executor:
         return message
 
     def _break(self) -> None:
-        self.body.cancel()  # first, so that only the waits that are shielded get the error
+        # Cancel first, so that only shielded waits are woken with the error.
+        self.body.cancel()
         self._abandon()
 
     def _abandon(self) -> None:
@@ -256,7 +258,7 @@ class Executor:
             await self._scheduler.wait_for_progress()
 
     async def give_memory_back(self) -> None:
-        """The process's last executor leaves the pools no more than the next will want at once."""
+        """If no other executor is open, shrink the pools to what a new one needs at first."""
         for pool in (self._device.memory, self._device.pinned):
             if not self._device.streams and pool.reserved_bytes() > _KEPT_SEGMENTS * SEGMENT:
                 shrink = partial(pool.shrink, _KEPT_SEGMENTS)
@@ -278,7 +280,10 @@ class Executor:
         await self._workers.start(trim, exclusive=device.backend.freeing_waits).result()
 
     def has_failed(self) -> bool:
-        """Also if no call has met the fault yet."""
+        """Whether the executor has failed.
+
+        This asks the device, in case no call has noticed yet.
+        """
         if self.health.fault is None and not (self.health.left or self._device.lock.locked):
             try:
                 self.resources.stream_pool.check()
@@ -294,13 +299,14 @@ class Executor:
 
 
 def _carry_on(state: StreamState) -> bool:
-    """Move an abandoned stream's work along. Says whether none of it is left."""
+    """Submit and retire an abandoned stream's work. Returns whether none of it is left."""
     try:
         obstacle = state.submit()
     except DeviceFault:
         obstacle = None
         state.lose_unsubmitted()
-    idle = state.stream.idle()  # first, so that all that has ended by now is retired
+    # Ask this before retiring. If the stream is idle, the loop below then retires all its work.
+    idle = state.stream.idle()
     try:
         while state.submissions and state.submissions[0].reached():
             state.retire(state.completed + 1)

@@ -1,4 +1,4 @@
-"""`ExternalWork`: who else may queue work on a stream, by `gpu.stream` or inside `run_sync`."""
+"""Work that others queue on our streams: by hand on `gpu.stream`, or from inside `run_sync`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from .enqueuer import Enqueuer
 from .resources import Resources
 from .waits import Waits
 
-# An export submits from whichever task asks for it, and that layer knows nothing of Trio.
+# An export submits work from the task that asks for it. We protect that from Ctrl-C here, because
+# `_arrays` may not import Trio.
 enable_ki_protection(exports.flush)
 
 #: Looking up a member of an enum is slow.
@@ -35,11 +36,11 @@ class ExternalWork:
         self._state, self._enqueuer, self._waits, self._attend = state, enqueuer, waits, schedule
         self._device, self._health = resources.device, resources.health
         self._workers, self._scheduler = resources.workers, resources.scheduler
-        #: Where its `run_sync` calls wait for their thread, from the first of them on.
+        #: Where the context's `run_sync` calls wait for their thread. The first call makes it.
         self._line: CallLine | None = None
         #: Whether PyTorch and CuPy use the stream in `run_sync`, rather than their default one.
         self.for_libraries = for_libraries
-        #: Whether a user has it, and so may launch on it at any moment.
+        #: Whether the user has read `gpu.stream`, and so may launch on it at any moment.
         self.handed_out = False
         #: How many `run_sync` calls are under way, and whether there has ever been one.
         self.calls, self.has_had_calls = 0, False
@@ -47,18 +48,21 @@ class ExternalWork:
         self._has_orphaned_work = False
 
     def others_may_enqueue(self) -> bool:
-        """Whether others may queue work at any moment. A later `run_sync` waits for ours first."""
+        """Whether the user or a library may queue work on the stream at any moment.
+
+        A `run_sync` call that has not begun does not count, because it first waits for our work.
+        """
         return self.handed_out or (self.for_libraries and self.calls > 0)
 
     def share(self) -> None:
-        """Work that we know nothing of may be queued from now on. Any thread may call this."""
+        """Note that others may queue work from now on, and flush ours. Any thread may call this."""
         self._state.share()
         self._device.shared_streams.add(self._state)
         with self._health.noticing_faults():
             exports.flush(self._state)
 
     def hand_out(self) -> Any:
-        """The stream as numba has it, for work that is queued by hand."""
+        """Return the stream as a numba stream, on which the user may launch by hand."""
         if not self.handed_out:
             with self._health.noticing_faults():
                 self._state.become_blocking()
@@ -68,7 +72,7 @@ class ExternalWork:
         return numba_stream
 
     def may_have_unfinished_ops(self) -> bool:
-        """Other than those of `run_sync` calls that are still under way."""
+        """Whether work may be pending, not counting that of `run_sync` calls still under way."""
         if (self.handed_out or self._has_orphaned_work) and not self._state.stream.idle():
             return True
         self._has_orphaned_work = False
@@ -78,9 +82,10 @@ class ExternalWork:
         return any(buffer.has_ops() for buffer in self._state.buffers())
 
     def follow_if_unused(self, *other_streams: int) -> bool:
-        """If nothing else is using the stream, its later work follows other libraries'.
+        """If nothing else is using the stream, make its later work follow `other_streams`.
 
-        That takes no buffer, and so no event and no sync to let go of one. Says whether it did.
+        Returns whether it did. The waits bypass the buffer, which saves the event and the sync that
+        retiring a buffer would take.
         """
         state = self._state
         if self.calls or state.has_work() or self._waits.coalescer.waiters:
@@ -88,7 +93,7 @@ class ExternalWork:
         return not self._device.lock.locked and all(map(state.wait_for_stream, other_streams))
 
     def begin_call(self, call: Call) -> Awaitable[None]:
-        """Await the result, and then call `end_call` whatever happens."""
+        """Start a `run_sync` call. Await the result, and then always call `end_call`."""
         if self._line is None:
             self._line = self._workers.call_lines.take()
         self.calls, self.has_had_calls = self.calls + 1, True
@@ -103,15 +108,17 @@ class ExternalWork:
             self._attend()  # it may have been waiting to close
 
     def close(self) -> None:
-        """The stream has had its last call. Any thread may call this."""
+        """Give back the `run_sync` thread, after the last call. Any thread may call this."""
         if self._line is not None:
             self._workers.call_lines.give_back(self._line)
             self._line = None
 
     def follow_call(self, retained: Iterable[object], other_streams: Sequence[int]) -> bool:
-        """The work that a function has queued, here or on the other streams, may be using these.
+        """Order the stream after the work that a `run_sync` function queued on `other_streams`.
 
-        Says whether all work has ended already, as it often has when the loop has woken up.
+        The `retained` objects are kept alive until that work, and any on this stream, has ended.
+
+        Returns whether all work has ended already. It often has, by the time the loop wakes up.
         """
         status = self._state.status
         if status in (Status.ABANDONED, Status.CLOSED):

@@ -15,13 +15,18 @@ from .workers import Workers
 T = TypeVar("T")
 
 
-async def grow(device: DeviceState, workers: Workers, pool: Pool, nbytes: int, hoard: int) -> bool:
-    """Give the pool room for a request. It may keep `hoard` bytes that nothing uses."""
+async def grow(
+    device: DeviceState, workers: Workers, pool: Pool, nbytes: int, most_idle: int
+) -> bool:
+    """Make room in the pool for `nbytes`, and return whether that succeeded.
+
+    If more than `most_idle` bytes of the pool are idle, they go back to the driver first.
+    """
     await workers.start(pool.merge).result()
     if pool.fits(nbytes):
         return True
-    # Idle segments are lost to other libraries and processes, so only so many are kept.
-    if pool.idle_bytes() > hoard and not device.would_deadlock():
+    # Other libraries and processes cannot use our idle segments, so we limit how many we keep.
+    if pool.idle_bytes() > most_idle and not device.would_deadlock():
         await workers.start(pool.shrink, exclusive=True).result()
 
     async def ask() -> bool:
@@ -33,7 +38,7 @@ async def grow(device: DeviceState, workers: Workers, pool: Pool, nbytes: int, h
 
 
 async def _give_back(device: DeviceState, workers: Workers, pool: Pool) -> bool:
-    """Says whether there was anything to give."""
+    """Give idle memory back to the driver, and return whether there was any."""
     if not pool.idle_bytes() and (not device.backend.has_garbage() or device.would_deadlock()):
         return False
 
@@ -53,7 +58,11 @@ async def make(
     exclusive: bool = False,
     key: Hashable | None = None,
 ) -> T:
-    """Make streams, a graph or a module in a thread. They take device memory outside our pool."""
+    """Call `fn` in a thread, to make streams, a graph or a module.
+
+    Those take device memory from outside our pool. So if `fn` runs out of memory, we shrink the
+    pool and try once more.
+    """
 
     async def attempt() -> T:
         with contextlib.nullcontext() if key is None else workers.counting_as_preparing():

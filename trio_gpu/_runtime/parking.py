@@ -23,7 +23,10 @@ Group = dict[Sleeper, None]
 
 
 class _Nothing(outcome.Outcome[None]):
-    """What a woken task is sent. Unlike an `outcome.Value`, one serves for them all."""
+    """The outcome that a woken task is sent.
+
+    Unlike an `outcome.Value`, it can be used many times.
+    """
 
     __slots__ = ()
     unwrap = NoneType

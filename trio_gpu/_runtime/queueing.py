@@ -14,15 +14,15 @@ from .staging import Staging
 Operand = TypeVar("Operand")
 Result = TypeVar("Result")
 
-#: Given a queue, its open buffer and an operand, it adds records and retains all that they use.
-#: Or it raises, having added none.
+#: An op is called with a queue, its open buffer and an operand. It adds records and retains all
+#: that they use, or it raises having added none.
 Op = Callable[[Any, CommandBuffer, Operand], Result]
 
 
 def add_records(
     queue: OpQueue, buffer: CommandBuffer, operand: tuple[Iterable[bytes], Iterable[object]]
 ) -> None:
-    """The plainest op: some records, and what they use."""
+    """The simplest op. Its operand is some records, and the objects that they use."""
     for record in operand[0]:
         buffer.add(record)
     buffer.retained.update(operand[1])
@@ -32,10 +32,10 @@ class NowaitCalls(Protocol):
     """The calls of a queue that never wait. A stream's are those of its `Enqueuer`."""
 
     def check(self) -> None:
-        """Raise unless it takes calls, from this thread."""
+        """Raise if the queue is closed, or belongs to another thread."""
 
     def announce(self) -> None:
-        """For a call that is about to yield, so that tasks which wait hold on for it."""
+        """Call this before a checkpoint, so that a sync waits for the caller to join it."""
 
     def enqueue_nowait(
         self, op: Op[Operand, Result], operand: Operand, awaited: bool = False, /
@@ -50,16 +50,19 @@ class NowaitCalls(Protocol):
     ) -> Result:
         """Queue the op even if there is no room: it then waits in our own buffers.
 
-        On a stream that a user launches on by hand it cannot, since such a launch would overtake
-        it. There it goes to the driver if it `may_block`, and is otherwise refused.
+        If the user has `gpu.stream`, the op cannot wait there, because a launch by hand would
+        overtake it. It then goes to the driver if it `may_block`, and is otherwise refused.
         """
 
     def add_first_launch(self, buffer: CommandBuffer, record: bytes, /) -> bool:
-        """For ops. Says whether the driver has accepted it, and raises if it would not."""
+        """Add a kernel's first launch, from inside an op.
+
+        Returns whether the driver has accepted it yet, and raises `Refusal` if it will not.
+        """
 
 
 class OpQueue(ABC):
-    """What the calls that can be captured need of a stream."""
+    """What a stream and a graph capture have in common: all that a capturable call needs."""
 
     def __init__(self, resources: Resources, name: str, counters: Counters) -> None:
         self.resources, self.device, self.name = resources, resources.device, name
@@ -67,7 +70,7 @@ class OpQueue(ABC):
         self.bridge = resources.bridge
 
     def _use(self, calls: NowaitCalls) -> None:
-        """Its calls become this queue's own, with no Python in between."""
+        """Bind those methods to this queue directly, to spare each call a Python frame."""
         self.check, self.announce = calls.check, calls.announce
         self.enqueue_nowait, self.enqueue_now = calls.enqueue_nowait, calls.enqueue_now
         self.add_first_launch = calls.add_first_launch
@@ -94,11 +97,14 @@ class OpQueue(ABC):
     async def enqueue(
         self, op: Op[Operand, Result], operand: Operand, awaited: bool = False
     ) -> Result:
-        """Waits in line if need be. `NotReady` is left to the caller, who knows what it lacks."""
+        """Queue the op, waiting for room if need be.
+
+        `NotReady` is left to the caller, which knows what the op lacks.
+        """
 
     @abstractmethod
     async def wait_until_unlocked(self) -> None:
-        """For calls into other libraries, which would block in the driver."""
+        """Wait for the driver lock, before calling a library that would block in the driver."""
 
     def retained_on_device(self) -> Iterator[object]:
         """All that unfinished work may use, on any stream of the device."""
@@ -107,7 +113,7 @@ class OpQueue(ABC):
 
     @abstractmethod
     def add_stream_wait(self, buffer: CommandBuffer, stream: int | None) -> None:
-        """For ops: later records follow the present work of another library's stream, if any."""
+        """From inside an op, make later records wait for another library's stream, if given."""
 
     @abstractmethod
     def numba_stream(self) -> Any:

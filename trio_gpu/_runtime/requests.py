@@ -32,10 +32,10 @@ _arrivals = itertools.count(1)
 
 
 class Request:
-    """For a block from `account`, or if it `reserves`, for an account below that.
+    """A task's wait for a block from `account`, or if it `reserves`, for a reservation within it.
 
-    One that is `strict` is a fork's: it waits for other forks however long they last, and never
-    passes another of its kind.
+    A fork's request is `strict`: it waits for other forks however long they last, and never
+    overtakes another fork's.
     """
 
     def __init__(
@@ -43,7 +43,8 @@ class Request:
     ) -> None:
         self.nbytes, self.account, self.reserves, self.strict = nbytes, account, reserves, strict
         self.arrival = next(_arrivals)
-        #: Whether it comes from inside a reservation, whose end those ahead may be waiting for.
+        #: Whether its task is inside a fork that has a reservation. It then goes first, because the
+        #: requests ahead of it may be waiting for that fork to end.
         self.urgent = False
         self.waiter: parking.Group = {}
         self._granted: Block | Account | None = None
@@ -71,7 +72,7 @@ class Request:
         self.asked_at, self.asked_with, self.driver_lacks = perf_counter(), used, lacks
 
     def let_pass(self, account: Account) -> Account:
-        """An account through which to see how much one who passes it still holds."""
+        """Return an account for a request that overtakes this one, to track what it holds."""
         self._passers.append(Account(account))
         return self._passers[-1]
 
@@ -80,13 +81,18 @@ class Request:
         return sum(account.used for account in self._passers)
 
     def judge(self, shortfall: int, from_work: int, from_forks: int, held_up: bool) -> None:
-        """Once a round at most. `shortfall` leaves out what those who passed it hold.
+        """Update whether this request is stuck or hopeless. Call it at most once a round.
+
+        `shortfall` is how many bytes it lacks, not counting those held by requests that overtook
+        it. `from_work` and `from_forks` are the bytes that queued work and open forks will give
+        back.
 
         `held_up` says that tasks are waiting for a compile, a load or streams, and so cannot queue
         the work after which they would drop their arrays.
         """
         now = perf_counter()
-        # A long silence counts for little: it has just ended, and those it woke have yet to run.
+        # Count only part of a long gap between calls. Something has just ended it, and the tasks
+        # that were woken have not yet had a chance to free memory.
         self._hopeless_for += min(max(now - self._last_judged, 0), PATIENCE / 4)
         self._last_judged = now
         self._first_judged = min(self._first_judged, now)
@@ -108,13 +114,19 @@ class Request:
         return self._doubts > GRACE_ROUNDS
 
     def is_hopeless(self, mark_work: Callable[[], Callable[[], bool]]) -> bool:
-        """`mark_work` gives a function that says whether all that is under way now has ended."""
+        """Whether the request should fail, although the executor is busy.
+
+        `mark_work()` returns a function that tells when the work under way at that moment has
+        ended.
+        """
         if self._has_ended is None:
             if self._hopeless_for < PATIENCE / 2:
                 return False
             self._has_ended = mark_work()
         if not self._has_ended():
-            self._hopeless_for = PATIENCE / 2  # whoever waits for that work gets the other half
+            # Stop the clock until that work ends, so that its tasks get the other half of the time
+            # to free their memory.
+            self._hopeless_for = PATIENCE / 2
         return self._hopeless_for >= PATIENCE
 
 
@@ -123,7 +135,7 @@ class Line:
 
     def __init__(self) -> None:
         self._requests: OrderedDict[Request, None] = OrderedDict()
-        #: It may still have some that have left.
+        #: A heap, which may still hold requests that have left the line.
         self._by_size: list[tuple[int, int, Request]] = []
 
     def __len__(self) -> int:

@@ -10,7 +10,8 @@ from trio.lowlevel import Task, current_task
 
 from .._core.blocks import Account
 
-#: asyncio has no tree of tasks, but one that is started inside a fork's block inherits this.
+#: The reservations around the current asyncio task. asyncio has no tree of tasks to search, but a
+#: task that is started inside a fork's block inherits this variable.
 _around_asyncio_task: ContextVar[tuple[Account, ...]] = ContextVar("trio_gpu forks", default=())
 
 
@@ -20,16 +21,14 @@ def note_entered_by_asyncio(account: Account) -> None:
 
 
 class Reservations:
-    """A reservation is *blocked* while a task inside its fork's block waits for memory itself.
-    Waiting for that one to end could be waiting for ever.
-    """
+    """No request should count on a blocked reservation's end, because that could deadlock."""
 
     def __init__(self) -> None:
         self._holders: dict[Account, Task] = {}
         #: For each task, its reservations, each with the nurseries that were open around it.
         self._by_task: dict[Task, dict[Account, list[Nursery]]] = {}
         self._blocked: Counter[Account] = Counter()
-        #: The bytes of them all, and of those that are not blocked.
+        #: The bytes of all reservations, and of those that are not blocked.
         self.total = self.expected = 0
 
     def __bool__(self) -> bool:
@@ -57,7 +56,7 @@ class Reservations:
         account.reserve(0)
 
     def block(self, account: Account) -> set[Account]:
-        """The current task is about to wait for memory. Returns what to `unblock` afterwards."""
+        """Mark the reservations around the current task as blocked. Returns what to `unblock`."""
         if not self._holders:
             return set()
         around = (*account.lineage(), *_around_asyncio_task.get())

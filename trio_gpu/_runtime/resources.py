@@ -20,7 +20,7 @@ from .workers import Workers
 
 @dataclass(slots=True)
 class Counters:
-    """For `statistics`. Whoever does the thing adds to its count."""
+    """The counts behind `gpu.statistics()`."""
 
     checkpoints: int = 0
     syncs: int = 0

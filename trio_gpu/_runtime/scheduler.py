@@ -1,7 +1,7 @@
-"""Which of an executor's streams the background task has to look at, and when.
+"""`Scheduler`: which of an executor's streams the background task has to step, and when.
 
-A stream that is idle, or whose tasks wait for something else, is on no list here. So no wake-up
-costs more for there being thousands of them.
+A stream that is idle, or whose tasks wait for something else, is on no list here. So a round costs
+no more when there are thousands of such streams.
 """
 
 from __future__ import annotations
@@ -28,13 +28,13 @@ class Scheduled(Protocol):
     def state(self) -> StreamState: ...
 
     def step(self) -> bool:
-        """One round's work. Says whether it needs the next round too."""
+        """Do one round's work, and return whether it needs the next round too."""
 
     def retire_ended(self) -> None:
         """Let go of work that has ended."""
 
     def reap(self) -> None:
-        """Let go of work that has ended, without waiting, and make it possible to do so again."""
+        """As `retire_ended`, and also record an event after the rest, to retire it by later."""
 
 
 def _never(_: object) -> Abort:
@@ -62,7 +62,7 @@ class Scheduler:
     # The background task.
 
     def step(self) -> bool:
-        """Says whether it needs the next round too."""
+        """Step the streams that are due, and return whether any is due again."""
         streams, self.due = self.due, {}
         for stream in streams:
             if stream.step():
@@ -87,7 +87,11 @@ class Scheduler:
     # The streams.
 
     def mark_busy(self, stream: Scheduled) -> None:
-        """An allocator waits for every busy stream, and only a step finds out that one is done."""
+        """Note that a stream has work.
+
+        A waiting allocator counts on every busy stream, and only a step notices that one has
+        finished. So while we are reclaiming, the stream is also scheduled.
+        """
         self.busy.add(stream)
         if self.reclaiming:
             self.schedule(stream)
@@ -100,7 +104,11 @@ class Scheduler:
         self.wake()
 
     def stall(self, stream: Scheduled, was_locked: bool) -> None:
-        """It has been refused. Step it again when the reason lies no longer with the others."""
+        """Note that a stream cannot submit.
+
+        If the cause is the driver lock or the executor's limit, it is stepped again when that has
+        passed. If the cause is its own work, the end of that work has it stepped.
+        """
         if was_locked or self._device.lock.locked or self._limits.is_full():
             self._stalled[stream] = None
         if self._limits.is_congested() and not self._reclaiming_room:
@@ -114,7 +122,7 @@ class Scheduler:
 
     def start_reclaiming(self) -> None:
         self.reclaiming += 1
-        if self.reclaiming == 1:  # from now on, streams see to it themselves
+        if self.reclaiming == 1:  # streams that become busy later are scheduled by `mark_busy`
             for stream in self.busy:
                 self.schedule(stream)
 
@@ -122,7 +130,10 @@ class Scheduler:
         self.reclaiming -= 1
 
     def retire_ended(self, stream: Scheduled) -> None:
-        """One stream's work may name another's, and so on for thousands: this must not recurse."""
+        """Retire a stream's finished work, without recursion.
+
+        That may ask for another stream's work to be retired, and so on through thousands of forks.
+        """
         self._retiring.append(stream)
         if len(self._retiring) == 1:
             try:
@@ -135,7 +146,7 @@ class Scheduler:
         for stream in self.busy.copy():
             stream.reap()
 
-    # Those who wait for anything at all to end or be dropped: the allocators, and the exit.
+    # The allocators, and the executor's exit, wait here for any work to end or any array to go.
 
     def wait_for_progress(self) -> Awaitable[None]:
         return parking.park(self._for_progress)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 @asynccontextmanager
 @enable_ki_protection
 async def plain_nursery() -> AsyncIterator[trio.Nursery]:
-    """For tasks that the caller did not start: an exception comes out as itself, not in a group."""
+    """A nursery for our own tasks. An exception comes out of it as itself, not in a group."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
@@ -58,14 +58,19 @@ def _urgency(error: BaseException) -> int:
 def _interrupted(error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(KeyboardInterrupt) is not None
-    # Trio would cancel the wait too, but asyncio cancels a task only once.
+    # After a Trio cancellation the wait is cancelled by itself. asyncio cancels a task only once,
+    # so we must skip the wait for it.
     return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
 
 
 async def wait_at_exit(
     wait: Callable[[], Awaitable[object]], error: BaseException | None, *, abandon: bool
 ) -> None:
-    """A block's last wait. `error` is what its body raised, which cancellation must not replace."""
+    """Do the final wait of an `async with` block, whose body raised `error` or nothing.
+
+    With `abandon`, cancellation ends the wait, but never replaces `error`. Without it, the wait is
+    shielded, and Ctrl-C is raised only after it.
+    """
     if abandon:
         try:
             if not _interrupted(error):

@@ -10,11 +10,12 @@ from .._core.stream_state import StreamState
 from .errors import NoStaging, NotReady
 from .resources import Resources
 
-#: A stream's share, so that a stalled one leaves some for the others.
+#: The most staging that one stream may hold, so that a stalled stream leaves some for the others.
 SHARE = 48 << 20
-#: An arena has room for at most so many callers like its first, and beyond that one, so many bytes.
+#: An arena is sized for up to `_MOST_CALLERS` calls like the one that opens it. It exceeds
+#: `_MOST_BYTES` only if that one call needs more.
 _MOST_CALLERS, _MOST_BYTES = 64, 256 << 10
-_NOT_AT_HAND = "there is no memory at hand for it: use `await gpu.launch(...)`"
+_NOT_AT_HAND = "this launch would have to wait for memory: use `await gpu.launch(...)`"
 
 
 class Staging:
@@ -38,9 +39,10 @@ class Staging:
         return self._account.used + self._promised >= SHARE
 
     def begin_op(self) -> None:
-        """If there is room now, the op gets all that it asks for until `end_op`.
+        """If the share has room now, let the next op take all that it needs, until `end_op`.
 
-        Refused because of its own first piece, it would give that back and be tried again at once.
+        Otherwise an op's own first block could use up the share. The op would be refused its
+        second, give back the first, and be retried at once, for ever.
         """
         self._is_admitted = not self.is_short()
 
@@ -59,7 +61,7 @@ class Staging:
         return block
 
     def take_tiny(self, nbytes: int) -> Block:
-        """A few bytes, beyond the share and ahead of the line: `launch_nowait` cannot wait."""
+        """Take a few bytes regardless of the share and the line, as `launch_nowait` cannot wait."""
         if (span := self._pool.take(nbytes)) is None:
             raise NotReady(_NOT_AT_HAND)
         return Block(span, nbytes, self._account)
@@ -69,11 +71,17 @@ class Staging:
         try:
             return self.take_nowait(nbytes)
         except NotReady:
-            self._promised += nbytes  # so that later tasks wait here, and not in the shared line
+            # Later tasks then wait for this stream's share, and do not crowd other streams out of
+            # the allocator's line.
+            self._promised += nbytes
             return None
 
     async def take_promised(self, nbytes: int) -> Block:
-        """Take device memory first: whoever has staging must get on."""
+        """Wait for the bytes that `take_or_promise` has promised.
+
+        Take any device memory before this. A task that held staging while it waited for device
+        memory could deadlock with others.
+        """
         try:
             return await self._allocator.take(nbytes, self._account)
         finally:
@@ -82,11 +90,14 @@ class Staging:
                 self._wake()
 
     def expect(self, callers: int) -> None:
-        """A sync has just released so many tasks, which will probably all come back."""
+        """Note how many tasks a sync has just woken, since they will probably all call again."""
         self._callers, self._taken = callers, 0
 
     def _arena_size(self, nbytes: int, most: int) -> int:
-        """It grows as callers come, so a lone job takes just its own and many take few blocks."""
+        """Size a new arena.
+
+        Sizes grow with use, so that a single job wastes nothing, and many jobs share a few blocks.
+        """
         size = nbytes
         if self._callers > 1 or self._taken:
             expected = max(nbytes * min(self._callers, _MOST_CALLERS), 4 * self._taken)
@@ -95,14 +106,19 @@ class Staging:
         return size
 
     def new_arena(self, buffer: CommandBuffer, nbytes: int) -> Arena:
-        """For small copies."""
+        """Give the buffer a new arena for small copies."""
         block = self.take_nowait(self._arena_size(nbytes, _MOST_BYTES))
         return buffer.add_arena(block, for_kernels=False)
 
     def new_run_arena(self, buffer: CommandBuffer, nbytes: int, is_light: bool) -> Arena:
-        """For kernels' host arrays. A kernel that `is_light` may work on the staging itself."""
+        """Give the buffer a new arena for the host arrays of `run`.
+
+        If the kernel `is_light`, it may access the pinned staging directly, with no copy to the
+        device.
+        """
         state = self._state
-        # A limit is to count every array of a kernel. And behind other work, copies cost no time.
+        # We still copy under a memory limit, which must count all of a kernel's arrays, and behind
+        # other work, where the copies add no delay.
         if is_light and self._limit is None and not (state.submissions or state.queued()):
             return buffer.add_arena(self.take_nowait(nbytes), for_kernels=True)
         for size in (self._arena_size(nbytes, self.most_mirrored), nbytes):
@@ -112,5 +128,5 @@ class Staging:
                 except NotReady:
                     pass
                 finally:
-                    del mirror  # an error must not keep it
+                    del mirror  # or the traceback of an error would keep the block
         raise NotReady(_NOT_AT_HAND)

@@ -117,7 +117,7 @@ class Stream(OpQueue):
         self._staging.expect(tasks)
 
     def poll(self, submission: Submission) -> bool:
-        """Says whether it is done, and if it has just ended, lets go of all up to it."""
+        """Return whether a submission is done. If it has just ended, retire all work up to it."""
         state, enqueuer, waits = self.state, self.enqueuer, self.waits
         if submission.done or self.was_abandoned:
             return submission.done
@@ -211,7 +211,7 @@ class Stream(OpQueue):
         return again
 
     def _wait_for_oldest(self) -> None:
-        """Somebody needs what this stream's work holds."""
+        """Sync on the oldest submission, as others need its memory or its room in the driver."""
         state, obstacle = self.state, self.enqueuer.obstacle
         if state.has_work() and not state.submissions and not obstacle:
             self.enqueuer.record()

@@ -65,7 +65,7 @@ class Tracer:
 
 
 def _read(device: DeviceState, start: int, end: int) -> tuple[float, float]:
-    """The times of two events that have been reached, and are then of no further use."""
+    """Return the times of two events that have been reached, and give the events back for reuse."""
     (first, spare), (second, another) = map(device.backend.read_clock, (start, end))
     device.timing_events.give_back(spare)
     device.timing_events.give_back(another)
@@ -82,7 +82,10 @@ class FunctionTimer:
         self._events: list[int] = []
 
     def timing(self, fn: Callable[..., T], stream: int | None) -> Callable[..., T]:
-        """For the function's thread. None stands for the default stream."""
+        """Wrap `fn` so that it is timed on its own thread.
+
+        A `stream` of None is the default one.
+        """
 
         def timed(*args: object) -> T:
             self._stamp(stream)
@@ -104,7 +107,7 @@ class FunctionTimer:
         self._times.append(perf_counter())
 
     def finish(self, callbacks: list[Callback] | None) -> None:
-        """If the work may not have ended, the callbacks are called once it has."""
+        """Add the spans. If the device may still be at work, its span is left to `callbacks`."""
         if len(self._times) == 2:
             self._add(Span("function", *self._what, self._times[0], self._times[1]))
             if self._device.backend.default_stream is None:  # the host is the device
@@ -116,7 +119,8 @@ class FunctionTimer:
                 callbacks.append(self._add_device_span)
 
     def _add_device_span(self) -> None:
-        # A stream that was being captured is not waited for.
+        # The event may still be pending, because we do not wait for a stream that is being
+        # captured.
         if self._device.backend.has_reached(self._events[1]):
             with contextlib.suppress(DeviceFault):
                 self._add(Span("kernel", *self._what, *_read(self._device, *self._events)))
@@ -133,7 +137,7 @@ class StreamTimer:
         self._waiting_task: Task | None = None
 
     def attribute_to(self, task: Task | None) -> None:
-        """Until this is called with None, work is queued on behalf of a task that waits."""
+        """Credit new work to `task`, whose op is being run from the line. None ends that."""
         self._waiting_task = task
 
     def bracket(self, record: bytes, callbacks: list[Callback], *, by_caller: bool) -> list[bytes]:

@@ -20,12 +20,14 @@ from . import parking
 from .enqueuer import Enqueuer
 from .resources import Resources
 
-#: Enough for a wait of about 0.2 ms. Beyond that, the rounds that it saves matter little.
+#: How often a task that waits alone polls before it parks. This covers about 0.2 ms. In a longer
+#: wait, the two rounds that polling saves matter little.
 _POLLS_ALONE = 32
-#: Each poll takes the GIL from a worker thread, such as one that is running a model. This many
-#: still see a small kernel end.
+#: The same, while worker threads are running. Each poll takes the GIL from them, so we poll only
+#: long enough to see a small kernel end.
 _POLLS_BESIDE_WORKERS = 4
-#: A notification stalls the stream for a moment, which only a wait this long makes up for.
+#: After this many seconds of waiting, we queue a host function to wake us. That stalls the stream
+#: for a moment, so it does not pay for shorter waits.
 WORTH_A_NOTIFICATION = 10e-3
 
 
@@ -52,7 +54,7 @@ class _Sync:
         #: The coalescer's tasks, if this is its sync.
         self.coalesced: parking.Group | None = None
         self.since = perf_counter()
-        #: Whether the stream will wake the poller just after it.
+        #: Whether a host function will wake the poller as soon as this sync is reached.
         self.notifies = False
 
     def groups(self) -> list[parking.Group]:
@@ -91,7 +93,10 @@ class Waits:
         return at_syncs + self.alone + len(self.coalescer.waiters)
 
     def has_waiters(self) -> bool:
-        """If not, the next task to synchronize will seal the buffer at once."""
+        """Whether any task is waiting.
+
+        If none is, the next `synchronize` seals the buffer at once.
+        """
         return bool(self.coalescer.waiters or self.alone or self._syncs)
 
     def awaits(self, number: int) -> bool:
@@ -110,7 +115,7 @@ class Waits:
         return self._wait_alone()
 
     def count_needless_wait(self) -> None:
-        """In place of `synchronize`, for a task that has found the stream idle."""
+        """Count a wait and a sync in the statistics, for a task that found the stream idle."""
         self._counters.checkpoints += 1
         self._counters.syncs += 1
         self._note_sync(perf_counter(), 1)
@@ -122,15 +127,18 @@ class Waits:
         return parking.park(group)
 
     async def _wait_alone(self) -> None:
-        """Be the background task for a few rounds. That saves the two rounds of waking it and of
-        being woken, which are half of what a lone wait costs.
+        """Wait as the only waiter, doing the background task's work in this task.
+
+        That saves one round to wake the background task and one to be woken by it, which together
+        are half of what such a wait costs.
         """
         owner, enqueuer, bridge = self._owner, self._enqueuer, self._resources.bridge
         submission, calls = enqueuer.record(), enqueuer.calls
         self.alone = self._alone_may_join = True
         try:
-            # A task that is on its way makes a call in this round, before ours or after it. If ours
-            # is the only one since the last lone wait, it was not before, and one round will tell.
+            # Wait two rounds for other tasks to join this sync. One round is enough if nobody else
+            # has called since our previous wait: a task on its way here would have made a call by
+            # then.
             quiet_rounds = 1 if calls == self._calls_at_release + 1 else QUIET_TICKS
             while quiet_rounds and enqueuer.calls == calls:
                 quiet_rounds -= 1
@@ -155,7 +163,7 @@ class Waits:
             await parking.park(self._begin(submission.number, {}))
 
     def traced(self, waiting: Awaitable[None]) -> Awaitable[None]:
-        """For a user's wait that does not go through `synchronize`."""
+        """Show a wait in the timeline, if there is one. `synchronize` does so by itself."""
         return waiting
 
     async def reach(self, submission: Submission) -> None:
@@ -187,7 +195,7 @@ class Waits:
         return waiters
 
     def gather(self) -> bool:
-        """A round has passed for the tasks in the coalescer. Says whether to wait for more."""
+        """Tell the coalescer that a round has passed. Returns whether to wait for more tasks."""
         active, self._calls_at_tick = (
             self._enqueuer.calls != self._calls_at_tick,
             self._enqueuer.calls,
@@ -207,7 +215,7 @@ class Waits:
         self.release()
 
     def commit(self) -> None:
-        """Keep those who are waiting now from sharing a sync that covers later work too."""
+        """Start the sync of the present waiters now, so that it covers no later work."""
         self._alone_may_join = False
         if self.coalescer.waiters:
             self._begin_coalesced()
@@ -227,15 +235,19 @@ class Waits:
             self._resources.device.poller.forget(self._wake)
 
     def _note_sync(self, since: float, tasks: int) -> None:
-        """For a timeline."""
+        """`TracedWaits` shows the sync in its timeline."""
 
     def poll_or_watch(self) -> bool:
-        """Says whether to poll: at first, and again after as long as the last wait took."""
+        """Return True to poll the oldest sync again next round, or else leave it to the poller.
+
+        We poll at the start of a wait, and again around the time that the previous wait took.
+        """
         device, since = self._resources.device, self._since
         submission, sync = self._state.pending(self.numbers[0]), self._syncs[self.numbers[0]]
         if not submission.submitted:
-            return False  # whatever is in its way has the stream stepped again
-        # A loop that polls takes the GIL back before a worker thread has woken up to get it.
+            return False  # the stream is stepped again when its obstacle clears
+        # Do not poll while worker threads run. The loop would take the GIL back each time before
+        # they had woken up to get it.
         window = 0 if self._resources.workers.running else device.backend.poll_time
         now, due = perf_counter(), since + self._usual_wait - window / 2
         if now < since + window or due <= now < due + window:

@@ -24,7 +24,8 @@ from .bridge import call_soon
 from .call_threads import CallLines
 from .errors import Health
 
-#: A thread may write to one after its watcher has ended, so they are reused and never closed.
+#: A native thread may write to an eventfd after its watcher has ended, so we reuse them and never
+#: close them.
 _spare_eventfds: list[int] = []
 os.register_at_fork(after_in_child=_spare_eventfds.clear)
 
@@ -32,14 +33,17 @@ T = TypeVar("T")
 
 
 class CopyWatcher:
-    """An executor's. Its task is a system task, since a call may outlast the executor's block."""
+    """Wakes an executor's tasks when native threads have finished their copies.
+
+    It runs in a system task, because a call may outlast the executor's block.
+    """
 
     def __init__(self, poll_time: float) -> None:
-        #: For so many seconds after a wait begins, polling is quicker than being woken.
+        #: For `poll_time` seconds after a wait begins we poll, which is quicker than being woken.
         self._poll_time, self._poll_until = poll_time, 0.0
         self._waiting: dict[HostCopy, parking.Group] = {}
         self._idle: parking.Group = {}
-        #: It has one for as long as its task runs.
+        #: The eventfd that finished copies write to. It is None while the task is not running.
         self._eventfd: int | None = None
         self._closed = False
 
@@ -56,7 +60,8 @@ class CopyWatcher:
             await parking.park(self._waiting.setdefault(copy, {}))
         finally:
             if self._waiting.pop(copy, None) is not None and not self._waiting:
-                os.eventfd_write(self._eventfd, 1)  # so that the task does not wait for nothing
+                # Wake the task, which has no copy left to wait for.
+                os.eventfd_write(self._eventfd, 1)
 
     def has_news(self) -> bool:
         return any(copy.done for copy in self._waiting)
@@ -121,7 +126,7 @@ class Job(Generic[T]):
 
 
 def _own_copy(error: BaseException) -> BaseException:
-    """An exception raised in many tasks would collect all their tracebacks."""
+    """Copy an error for one task. Raised in many, one object would collect all their tracebacks."""
     try:
         twin = shallow_copy(error)
     except Exception:
@@ -133,7 +138,8 @@ def _own_copy(error: BaseException) -> BaseException:
 class _PromptLimiter:
     """A limiter that takes no round of the scheduler if it has room.
 
-    A call in a thread is a checkpoint without that round, since its task sleeps until it returns.
+    A call in a thread needs no such round to be a checkpoint, since its task sleeps until it
+    returns.
     """
 
     def __init__(self, tokens: int) -> None:
@@ -171,7 +177,7 @@ class Workers:
     def start(
         self, fn: Callable[[], T], *, exclusive: bool = False, key: Hashable | None = None
     ) -> Job[T]:
-        """If a job with the same key is running, that one is returned instead."""
+        """Start `fn` in a thread. If a job with the same `key` is running, return that instead."""
         if key in self._shared:
             return self._shared[key]
         job: Job[T] = Job(self._health)
@@ -230,11 +236,15 @@ class Workers:
             self._on_done()
 
     def copies_are_moving(self) -> bool:
-        """Whether any will get further with no help from the device, or has a task to wake."""
+        """Whether any copy can advance without the device, or is done and has a task to wake."""
         return any(each.is_moving for each in self.copying) or self._watcher.has_news()
 
     def stop_copies(self) -> None:
-        """Their executor has ended. Downloads go first, as they may follow a stopped upload."""
+        """Stop all copies, as the executor has ended.
+
+        Downloads are stopped first. Otherwise one that follows a stopped upload could write stale
+        data to the caller's array.
+        """
         for each in sorted(self.copying, key=attrgetter("is_upload")):
             each.stop()
         self._watcher.close()
@@ -243,7 +253,7 @@ class Workers:
     async def in_thread(
         self, limiter: trio.CapacityLimiter, fn: Callable[..., T], *args: object
     ) -> T:
-        """For calls that touch the caller's memory: cancellation waits until they return."""
+        """Call `fn` in a thread. It may touch the caller's memory, so cancellation waits for it."""
         # Trio's frames and its thread can outlive this call. So they see only a list, which is
         # emptied, and hold neither the arguments nor the result nor an exception's frames.
         box: list[Any] = [partial(fn, *args)]

@@ -60,7 +60,7 @@ def _place(row: Row) -> tuple[bool, str]:
 
 
 def few_rows(section: Section) -> list[Row]:
-    """As `every_row`, but the rows that there is no room for share one, which says so."""
+    """As `every_row`, but rows that do not fit are merged into one, named like "5 more tasks"."""
     rows, everything = [], every_row(section)
     for group, (room, noun) in _ROOM.items():
         own = [row for row in everything if row.group == group]
@@ -146,7 +146,7 @@ def columns(text: str) -> int:
 
 
 def shortened(name: str, room: int) -> str:
-    """Trio names a task after its function's whole dotted path, so the end says the most."""
+    """Cut a name to `room` columns. Trio names tasks by dotted paths, so we keep the end."""
     name = printable(name)
     if columns(name) <= room:
         return name

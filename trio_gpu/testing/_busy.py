@@ -10,9 +10,10 @@ from .._api.context import GpuContext
 
 
 class KeepBusy(trio.abc.Instrument):
-    """Trio jumps its mock clock, or ends `wait_all_tasks_blocked`, only after a round with no I/O.
+    """Keeps Trio from looking idle while the device or our threads are at work.
 
-    So while work is running, this makes some.
+    Trio jumps its mock clock, or ends `wait_all_tasks_blocked`, only after a round with no I/O. So
+    while work is running, this causes some I/O in every round.
     """
 
     def __init__(self, gpu: GpuContext) -> None:

@@ -32,7 +32,7 @@ def hold(gpu: GpuContext) -> Iterator[None]:
     After 10 real seconds it lets go, and the block then ends with RuntimeError.
     """
     stream = _stream_of(gpu, "a hold")
-    stream.waits.commit()  # what was waited for before the hold is not to be held
+    stream.waits.commit()  # waits that began before the hold must not be held by it
     held = Hold(*stream.resources.stream_pool.new_hold(), stream.device.holds)
     watchdog = threading.Timer(PATIENCE, held.end)
     watchdog.daemon = True
@@ -55,7 +55,8 @@ def inject_fault(gpu: GpuContext) -> None:
     """Make this executor's CPU device fail, as a GPU does at an illegal address."""
     stream = _stream_of(gpu, "a fault")
     stream.resources.stream_pool.inject_fault()
-    # Like the kernel that it stands for, it is found by the exit's wait.
+    # Give the stream some work, so that leaving the executor waits and meets the fault, as it would
+    # after a real faulty kernel.
     stream.enqueuer.retain([object()])
 
 

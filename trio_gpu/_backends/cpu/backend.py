@@ -15,7 +15,7 @@ from .stream import CpuGraph, CpuStreamPool, Handles
 
 
 class _HostMemory(Memory):
-    """Straight from the C library: a stream may still be using it while the interpreter ends."""
+    """Memory from the C library, since a stream may still use it while Python shuts down."""
 
     exclusive = False
 

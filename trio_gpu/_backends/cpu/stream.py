@@ -22,11 +22,12 @@ from ..interface import BackendStream, DeviceFault, StartThread, StreamPool
 from ..records import Command, Launch
 from .native import NativeKernel
 
-#: As deep as a CUDA stream. Where the driver would block, this fails, so that tests notice.
+#: About as many operations as a CUDA stream holds. Beyond it the driver would block, but we raise
+#: instead, so that tests notice.
 _DEPTH = 1020
 #: As CUDA numbers them.
 _NOT_READY, _ILLEGAL_ADDRESS = 600, 700
-_LOST = "it waited for an event whose own executor failed"
+_LOST = "it waited for an event of another executor, which has failed"
 
 
 class _Point:
@@ -42,7 +43,7 @@ class _Point:
 
 
 class Handles:
-    """What the integers in records stand for. To the compiled core, this is the driver."""
+    """The CPU device's driver: it maps the handles in records to streams, functions and events."""
 
     def __init__(self, cores: int) -> None:
         self.submitter = Submitter(python_driver(self), cores)
@@ -146,7 +147,10 @@ class CpuStream(BackendStream):
         super().__init__(self._handles.submitter, self._number, 0)
 
     def move_to(self, pool: CpuStreamPool) -> None:
-        """Its queue lasts as long as the process, so another executor gets it when it is idle."""
+        """Give this idle stream to another executor.
+
+        We reuse streams because their native queues are never freed.
+        """
         self._pool = pool
         self._renew(self._number)
 
@@ -155,7 +159,7 @@ class CpuStream(BackendStream):
         return super().submit(work, background)
 
     def execute(self, record: bytes) -> int:
-        """It takes records after a fault too, so that those who wait for its events hear of it."""
+        """Queue one record, even after a fault, so that streams waiting on our events wake up."""
         try:
             self._put(self._action(*records.decode(record)))
         except Exception as error:

@@ -49,7 +49,8 @@ class Clock:
         with self._lock:
             elapsed = self.seconds_between(self._anchor, event)
             moment = self._anchor_time + elapsed
-            if elapsed > 1:  # the driver answers in float32, so keep the anchor near
+            # Elapsed times are float32, so move the anchor up before they lose precision.
+            if elapsed > 1:
                 self._anchor, self._anchor_time, event = event, moment, self._anchor
             return moment, event
 
@@ -66,7 +67,7 @@ def _compute_capability(index: int) -> tuple[int, int]:
 
 
 class CudaBackend(Backend):
-    # Waking from sleep takes some 0.3 ms.
+    # Waking from sleep takes about 0.3 ms, so we poll through waits of a few times that.
     poll_time = 1.5e-3
     default_stream = int(cu.CU_STREAM_LEGACY)
     freeing_waits = True
@@ -113,7 +114,8 @@ class CudaBackend(Backend):
         self._streams = CudaStreamPool(context, submitter, self.priorities)
         exports = CudaStream(context, submitter, 0)
         self.export_stream = exports.handle
-        # The driver sets host functions up at the first of them, which should not be on a loop.
+        # The first host function makes the driver do a slow set-up. Trigger that here, off the
+        # loop.
         exports.submit(records.command(records.NOTIFY, _NO_EVENTFD), False)
 
     def attached(self, *, for_our_calls: bool = False) -> AbstractContextManager[object]:

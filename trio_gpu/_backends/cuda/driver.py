@@ -54,13 +54,20 @@ class DriverError(RuntimeError):
 
 
 def _is_under_mps() -> bool:
-    """The clients of CUDA's Multi-Process Service share its channels, so ours would be theirs."""
+    """Whether CUDA's Multi-Process Service is in use.
+
+    Its clients share one set of channels, so asking for more would take them from other processes.
+    """
     return any(name.startswith("CUDA_MPS_") for name in os.environ) or os.path.exists(_MPS_CONTROL)
 
 
 @contextlib.contextmanager
 def _many_channels() -> Iterator[None]:
-    """Streams that share a hardware channel wait for each other. By default, four can block all."""
+    """Ask CUDA for 32 hardware channels while it starts, unless the user has chosen a number.
+
+    Streams that share a channel wait for each other. With the default number, four stalled streams
+    can block all the rest.
+    """
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     ours = name not in os.environ and not _is_under_mps()
     if ours:
@@ -116,7 +123,7 @@ def version() -> tuple[int, int]:
 
 
 def plain(function: Callable[..., Any], *args: Any) -> Any:
-    """Make a call that no fault can affect."""
+    """Make a driver call that does not depend on a context, and raise if it fails."""
     result, *values = function(*args)
     if result:
         raise DriverError(function.__name__, result)
@@ -137,7 +144,8 @@ class Context:
         self.index = index
         with _many_channels():
             self.handle = plain(cu.cuDevicePrimaryCtxRetain, index)
-        #: Stays free of kernels, so asking about it tells a fault from a refusal.
+        #: No kernel runs on this stream. So if querying it fails, the device has faulted, and has
+        #: not merely refused a call.
         with self.attached():
             self.spare_stream = plain(cu.cuStreamCreate, _NON_BLOCKING)
         self._placeholders: list[int] = []
@@ -149,7 +157,7 @@ class Context:
         While another thread captures a graph in CUDA's global mode, many calls fail and spoil the
         capture, unless their own thread's mode is `relaxed`.
         """
-        (not_pushed,) = cu.cuCtxPushCurrent(self.handle)  # if so, the calls themselves will say why
+        (not_pushed,) = cu.cuCtxPushCurrent(self.handle)  # on failure, later calls report it
         mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1] if relaxed else None
         try:
             yield
@@ -185,12 +193,18 @@ class Context:
         return int(self.call(cu.cuStreamCreateWithPriority, kind, priority, making="a stream"))
 
     def keep_room_for_streams(self, count: int) -> None:
-        """Making a stream may wait for every running kernel, unless it takes another's place."""
+        """Create spare streams, which `new_blocking_stream` destroys to make room for its own.
+
+        Creating a stream may wait for every running kernel, but not just after one was destroyed.
+        """
         with contextlib.suppress(GpuMemoryError):
             self._placeholders.extend(self.new_stream() for _ in range(count))
 
     def new_blocking_stream(self, priority: int) -> int:
-        """It and the default stream wait for each other, so none is made before it is needed."""
+        """Create a stream that synchronizes with the default stream.
+
+        The two then wait for each other, so we make none before it is needed.
+        """
         with contextlib.suppress(IndexError):
             self.call(cu.cuStreamDestroy, self._placeholders.pop())
         return self.new_stream(priority, cu.CUstream_flags.CU_STREAM_DEFAULT)

@@ -58,7 +58,7 @@ class CudaFunction(Function):
             return None
 
     def _reserve_local_memory(self, nbytes: int) -> None:
-        """A launch that needs more of it than any before would wait for the whole GPU."""
+        """Reserve local memory now, or a launch would do so and wait for the whole GPU."""
         context, stack = self._context, cu.CUlimit.CU_LIMIT_STACK_SIZE
         if nbytes <= context.call(cu.cuCtxGetLimit, stack):
             return
@@ -76,7 +76,7 @@ class CudaFunction(Function):
             ) from error
 
     def parameters(self) -> list[tuple[int, int]]:
-        """The offset and the size of each. The driver tells their number only by refusing one."""
+        """The offset and size of each parameter. We ask until the driver refuses an index."""
         places: list[tuple[int, int]] = []
         while True:
             try:

@@ -11,7 +11,7 @@ from .. import machine
 from ..interface import Memory
 from .driver import Context
 
-#: Fewer fills than would make the stream full, which blocks other threads' calls too.
+#: We sync after this many fills. A full stream would block other threads' driver calls too.
 _FILLS_AT_ONCE = 64
 
 

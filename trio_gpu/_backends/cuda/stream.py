@@ -20,7 +20,7 @@ _MOST_HOLDS = 4096
 #: How many streams are made at a time, of the default priority and of each other. Each takes
 #: about half a MiB of device memory.
 _ORDINARY_STREAMS, _URGENT_STREAMS = 256, 16
-#: So many contexts can hand out their streams with no wait for the kernels that are running.
+#: This many contexts can give out `gpu.stream` without waiting for running kernels.
 _BLOCKING_STREAMS = 64
 
 
@@ -58,8 +58,8 @@ class CudaStream(BackendStream):
             with self._context.attached():
                 self._numba_stream = cuda.external_stream(self._blocking)
         if self.handle != self._blocking:
-            # A launch by hand follows what the driver has now. A copy in a ring may still be on its
-            # way there, and then the move comes after that.
+            # Make the new stream wait now for what the driver already has, so that a launch by hand
+            # follows it. Our own records move over after any large copy that is still being sent.
             self.precede(self._blocking)
             self._move(self.handle, self._blocking)
             self.handle = self._blocking
@@ -68,7 +68,7 @@ class CudaStream(BackendStream):
         return self._numba_stream
 
     def reset(self) -> None:
-        """For the next context that gets it. It is idle."""
+        """Prepare this idle stream for the next context that takes it."""
         self.handle = self._non_blocking
         self._renew(self.handle)
 

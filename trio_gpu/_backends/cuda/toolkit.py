@@ -19,7 +19,8 @@ Version = tuple[int, int]
 
 #: The first CUDA whose driver has `cuFuncLoad` and `cuFuncGetParamInfo`.
 _OLDEST_DRIVER = (12, 4)
-#: Adding the extra to this environment would not help, because the newer toolkit is found first.
+#: The advice names a new environment, because in this one the newer toolkit would still be found
+#: first.
 _USE_CUDA_12 = "Install trio_gpu with its cu12 extra, in a new environment that has no CUDA 13."
 _EMPTY_KERNEL = """
 target triple = "nvptx64-nvidia-cuda"
@@ -134,7 +135,10 @@ def explaining_mismatch() -> Iterator[None]:
 
 
 def _match_nvvm_to(linker: Version, compiler: Version) -> str:
-    """A newer linker would work too, but would break the requirements of whatever pinned it."""
+    """Advice on installing the matching NVVM.
+
+    A newer linker would break whatever pinned this one.
+    """
     package = "nvidia-cuda-nvcc-cu12" if linker[0] == 12 else "nvidia-nvvm"
     command = f"pip install '{package}=={_dotted(linker)}.*'"
     if linker[0] < compiler[0]:
@@ -174,7 +178,7 @@ def _links() -> bool:
 
 
 def _compile_empty_kernel(**options: None) -> bytes:
-    """For a card that every toolkit knows, since it is never run."""
+    """Compile for an architecture that every toolkit knows. The kernel is never run."""
     compiler = nvvm.NVVM()
     source = _EMPTY_KERNEL.format(*compiler.get_ir_version(), layout=compiler.data_layout)
     return bytes(nvvm.compile_ir(source, arch="compute_80", **options))

@@ -34,7 +34,7 @@ class _ArrayKind(NamedTuple):
 
 
 def kind_of(description: Any) -> Hashable:
-    """A description less what numba does not compile for: how the strides of arrays are aligned."""
+    """Drop from a description what numba does not compile for: the alignment of strides."""
     cls = type(description)
     if cls is ArrayType:
         dtype, ndim = description.dtype, description.ndim
@@ -84,7 +84,10 @@ class Signature:
         types = cuda.types
         if isinstance(argtype, types.Array):
             if not isinstance(kind, _ArrayKind) or kind.ndim != argtype.ndim:
-                raise TypeError(f"an extension gave a {numba_type(kind)} for a {argtype}")
+                raise TypeError(
+                    f"an extension's prepare_args returned a {numba_type(kind)} where it declared "
+                    f"a {argtype}: return a value of the declared type"
+                )
             self.parameters.add("Q", None)
             self.parameters.add("Q", None)
             self.parameters.add("q", source, part=Part.SIZE)
@@ -101,7 +104,7 @@ class Signature:
         return LaunchPlan(name, function, self.parameters, **facts)
 
     def written_values(self, written: set[int] | None) -> set[int] | None:
-        """From the parameters that `writes.written_parameters` found."""
+        """Map the parameters that `writes.written_parameters` found to the call's values."""
         if written is None:
             return None
         count = len(self.parameters)
@@ -181,4 +184,6 @@ def scalar(types: Any, argtype: Any, exact: bool) -> list[tuple[str, Convert | N
         return [("f", lambda value: single(value.real)), ("f", lambda value: single(value.imag))]
     if argtype == types.complex128:
         return [("d", lambda value: value.real), ("d", lambda value: value.imag)]
-    raise TypeError(f"numba cannot pass a {argtype} to a kernel")
+    raise TypeError(
+        f"numba cannot pass a {argtype} to a kernel: pass an array, a number or a record"
+    )

@@ -23,7 +23,7 @@ _compile_device = CUDADispatcher.compile_device
 
 
 class Declaration:
-    """As much of a compiled function as a dispatcher looks at."""
+    """Stands in for a compiled function, with just the attributes that a dispatcher reads."""
 
     objectmode = False
     entry_point = None
@@ -63,7 +63,8 @@ def _declare_kernel(dispatcher: Any, signature: Any) -> Any:
 
 
 def _declare_device_function(dispatcher: Any, args: Any, return_type: Any = None) -> Any:
-    # Only the decorator puts it in this map. Any other caller is a compiler that has met a call.
+    # A dispatcher is in this map only while its decorator runs. Any other caller is compiling a
+    # kernel that calls this function, and needs its code.
     if typeinfer._temporary_dispatcher_map.get(dispatcher.py_func.__name__) is not dispatcher:
         return _compile_device(dispatcher, args, return_type)
     return declare(dispatcher, Declaration(typing.signature(return_type, *args)))
@@ -78,8 +79,8 @@ def declare(dispatcher: Any, declaration: Declaration) -> Any:
 def _frozen(dispatcher: Any) -> Any:
     """Its function, with the globals and closure as they are now.
 
-    Compiled code has them as constants. A kernel that is made in a loop must not see the loop's
-    last value, only because it is compiled later.
+    numba compiles them in as constants. A kernel that is defined in a loop must not see the loop's
+    last value just because we compile it later.
     """
     function = dispatcher.py_func
 

@@ -27,7 +27,8 @@ from .abi import Signature
 
 #: The module globals in which a debug=True kernel leaves its first exception.
 _REPORT_FIELDS = ("errcode", "tidx", "tidy", "tidz", "ctaidx", "ctaidy", "ctaidz")
-#: numba unloads a module when its last reference goes, and a reset of its context drops its own.
+#: Keeps our modules loaded. numba unloads one when its last reference goes, and drops its own
+#: references when its context is reset.
 _modules: list[object] = []
 
 
@@ -62,7 +63,8 @@ def _compile(dispatcher: Any, argtypes: tuple[Any, ...]) -> Any:
             compiled.library.get_cubin()
             if not compiled.launch_config_sensitive:
                 dispatcher._cache.save_overload(argtypes, compiled)
-        # It may have been compiled for another card. Otherwise loading would compile it for ours.
+        # Cached code may be for another card. Compile it for ours now, or loading would do that
+        # under the driver lock.
         compiled.library.get_cubin()
         return compiled
 
@@ -80,7 +82,7 @@ def _plan(name: str, function: CudaFunction, signature: Signature, **facts: Any)
 def _load_overload(
     context: Context, dispatcher: Any, signature: Signature, compiled: Any, facts: dict[str, Any]
 ) -> LaunchPlan:
-    """A user's kernel shares its module with the launches that they make by hand."""
+    """Load a user's kernel through numba, so that their launches by hand share its module."""
     name, argtypes = dispatcher.__name__, signature.argtypes
     shared = not compiled.launch_config_sensitive
     if shared:  # another thread may have compiled the same signature meanwhile

@@ -1,8 +1,8 @@
 """Lets numba-cuda 0.30 compile under NumPy 2.5 and later.
 
 The first compile imports a module of numba-cuda's that overloads `np.row_stack`, which NumPy 2.5
-removed. Nothing else stands in the way, so we import that module first, with the name lent to
-NumPy for that moment.
+removed. That is the only obstacle. So we import that module first, and define the name in NumPy for
+just that moment.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 
-def lend_while_importing() -> None:
-    """Takes 10 ms under a NumPy that needs it, which the first compile would otherwise spend."""
+def patch_and_import() -> None:
+    """Import that module. It takes 10 ms, which the first compile would otherwise spend."""
     if "row_stack" in vars(np):
         return
 
-    # Lending `np.vstack` itself would give that function a second overload.
+    # An alias of `np.vstack` would give that function a second overload.
     def row_stack(*args: Any, **kwargs: Any) -> Any:
         return np.vstack(*args, **kwargs)
 
