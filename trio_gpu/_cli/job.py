@@ -25,8 +25,9 @@ PLAIN_BLOCK = bytes.fromhex("6bc1bee22e409f96e93d7e117393172a")
 CIPHER_BLOCK = bytes.fromhex("874d6191b620e3261bef6864990db6ce")
 
 #: Bytes to encrypt and to hash, so that the two kernels take about as long. One message's SHA-256
-#: keeps a single thread busy, and AES the whole device.
-_SIZES = {"cuda": (512 << 20, 32 << 10), "cpu": (256 << 10, 512 << 10)}
+#: keeps a single thread busy, and AES the whole device. The message must be small enough for the
+#: loop to copy it. If a thread did, its task could miss the sync that the demo is there to show.
+_SIZES = {"cuda": (512 << 20, 32 << 10), "cpu": (64 << 10, 128 << 10)}
 _SAMPLES = 32
 
 TASKS, MESSAGE_BYTES = 256, 1024
