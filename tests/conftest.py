@@ -9,7 +9,7 @@ from support.exits import ctrl_c, overdue  # noqa: F401
 from support.kernels import add
 
 import trio_gpu
-from trio_gpu.testing._busy import KeepBusy
+from trio_gpu._pytest_plugin import KeepBusy
 
 pytest_plugins = ["support.cards"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,7 +15,6 @@ import trio
 from ._api.context import GpuContext
 from ._api.executor import open_gpu_executor
 from ._backends import discovery
-from .testing._busy import KeepBusy
 
 
 def _installed(plugin: str) -> Any:
@@ -69,6 +69,25 @@ def gpu(request: pytest.FixtureRequest, gpu_device: str) -> object:
     if pytest_trio is None:
         pytest.fail("the gpu fixture needs pytest-trio, or a test of pytest-asyncio", pytrace=False)
     return request.getfixturevalue("_gpu_under_trio")
+
+
+class KeepBusy(trio.abc.Instrument):
+    """Keeps Trio from looking idle while the device or our threads are at work.
+
+    Trio jumps its mock clock, or ends `wait_all_tasks_blocked`, only after a round with no I/O. So
+    while work is running, this causes some I/O in every round.
+    """
+
+    def __init__(self, gpu: GpuContext) -> None:
+        self._executor = gpu._executor
+        self._token = trio.lowlevel.current_trio_token()
+
+    def before_io_wait(self, timeout: float) -> None:
+        if trio.lowlevel.current_statistics().tasks_runnable:
+            return
+        if self._executor.is_running():
+            time.sleep(2e-4)  # leave the interpreter to the threads that do the work
+            self._token.run_sync_soon(lambda: None)
 
 
 if pytest_trio is not None:
