@@ -75,7 +75,9 @@ cdef Foreign read_tensor(tensor, int gpu):
     if strided is None:
         strided = sys.modules["torch"].strided
     dtype = tensor.dtype
-    cdef Item item = tensor_items.get(dtype) or tensor_item(dtype)
+    cdef tuple known = tensor_items.get(dtype) or tensor_item(dtype)
+    cdef Item item = known[0]
+    cdef bint is_complex = known[1]
     cdef tuple shape, strides = None
     try:
         if tensor.layout is not strided:
@@ -85,7 +87,7 @@ cdef Foreign read_tensor(tensor, int gpu):
             strides = tuple([step * item.itemsize for step in tensor.stride()])
     except (RuntimeError, TypeError):  # nested tensors have no plain shape
         raise TypeError(_NOT_DENSE) from None
-    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+    if tensor.is_neg() or (is_complex and tensor.is_conj()):
         raise TypeError("this tensor is a lazy view: pass `t.resolve_conj().resolve_neg()`")
     cdef Layout layout = new_layout(shape, strides, item, False)
     address = tensor.data_ptr()
@@ -103,12 +105,12 @@ cdef Foreign read_tensor(tensor, int gpu):
     return new_foreign(tensor.untyped_storage(), address, layout, stream)
 
 
-cdef Item tensor_item(dtype):
+cdef tuple tensor_item(dtype):
+    """Our item for one of PyTorch's dtypes, and whether that is complex."""
     name = str(dtype).removeprefix("torch.")
     if name.startswith("q"):
         raise TypeError(_NOT_DENSE)
     is_narrow = name in {narrow.name for narrow in NARROW_FLOATS.values()}
     is_known = is_narrow or isinstance(getattr(np, name, None), type)
     ours = np.dtype(name) if is_known else stand_in(name, dtype.itemsize)
-    item = tensor_items[dtype] = item_of(ours)
-    return item
+    return tensor_items.setdefault(dtype, (item_of(ours), dtype.is_complex))

@@ -1,7 +1,7 @@
 """Splitting a launch's arguments into descriptions and values. See `_compilers.interface`."""
 
 cimport numpy as np
-from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 
 from .._arrays.layout cimport Layout, packed_layout
 from .._arrays.libraries cimport borrow_from_library
@@ -173,12 +173,12 @@ cdef class Arguments:
 
     cdef add_foreign(self, value, Foreign borrowed):
         cdef Layout layout = borrowed.layout
-        alignment = layout.item.alignment
-        cdef bint is_aligned = borrowed.address % alignment == 0
+        cdef size_t alignment = layout.item.alignment
+        cdef bint is_aligned = PyLong_AsUnsignedLongLongMask(borrowed.address) % alignment == 0
         if not layout.contiguous:
             for stride in layout.strides:
                 is_aligned &= stride % alignment == 0
-        if layout.size and not is_aligned:
+        if not is_aligned and layout.size:
             raise ValueError(
                 f"this array's items do not lie at multiples of {alignment} bytes, so a GPU would "
                 f"fault reading them as {layout.dtype}: copy it first with gpu.to_device"

@@ -201,7 +201,8 @@ cdef class Call(Arguments):
     cdef add_record(self, queue, CommandBuffer buffer, bytes record):
         buffer.retained.update(self.owners)
         for producer in self.producers or ():
-            queue.add_stream_wait(buffer, producer)
+            if producer != buffer.last_wait:
+                queue.add_stream_wait(buffer, producer)
         if self.plan.routine or self.plan.report is not None:
             buffer.add(record)
         else:
