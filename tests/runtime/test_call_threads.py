@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from pathlib import Path
 
 import pytest
 import trio
@@ -34,6 +35,12 @@ async def test_calls_run_in_order_on_one_thread(gpu, patient):
             nursery.start_soon(trio.to_thread.run_sync, int)
     numbers, threads = zip(*seen, strict=True)
     assert list(numbers) == arrived and len(set(threads)) == 1
+
+
+async def test_the_thread_sleeps_once_no_call_comes(gpu):
+    status = Path(f"/proc/self/task/{await gpu.run_sync(threading.get_native_id)}/status")
+    await until(lambda: "State:\tS" in status.read_text())
+    assert await gpu.run_sync(abs, -1) == 1
 
 
 async def test_a_context_comes_back_to_its_thread_after_a_blocked_call(gpu):

@@ -28,6 +28,14 @@ def cores() -> int:
     return min([len(os.sched_getaffinity(0)), *shares])
 
 
+def longest_spin() -> float:
+    """For how many seconds a thread that runs a model may spin while it waits for its next call.
+
+    A core that has slept, even for half a millisecond, can run the next call a third more slowly.
+    """
+    return 2e-3 if cores() > 1 else 0.0
+
+
 def _limits(*names: str) -> Iterator[list[int]]:
     """The numbers in those files, for each group that has them and sets a limit."""
     for group in _groups():

@@ -8,6 +8,7 @@ waking a sleeping thread takes longer than a small job does, and then it sleeps.
 """
 
 import atexit
+from queue import SimpleQueue
 
 from libc.math cimport INFINITY
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
@@ -176,6 +177,36 @@ cdef void rest(ThreadPool* pool, double spin, double timeout) noexcept nogil:
         time.tv_nsec = <long>((until - time.tv_sec) * 1e9)
         pthread_cond_timedwait(&pool.called, &mutex, &time)
     pool.sleeping -= 1
+
+
+cdef class SpinningQueue:
+    """The jobs of one Python thread. Its `get` spins, without the GIL, before it sleeps.
+
+    It spins for no longer than the last job took, so at worst it doubles the thread's time.
+    """
+
+    cdef object jobs
+    cdef uint64_t puts
+    cdef double longest_spin, job_began
+
+    def __init__(self, double longest_spin):
+        self.jobs, self.longest_spin, self.job_began = SimpleQueue(), longest_spin, INFINITY
+
+    def put(self, job):
+        self.jobs.put(job)
+        atomic_set(&self.puts, self.puts + 1)
+
+    def get(self):
+        cdef uint64_t puts = self.puts
+        cdef double ended = now()
+        cdef double until = ended + min(ended - self.job_began, self.longest_spin)
+        if until > ended and self.jobs.empty():
+            with nogil:
+                while atomic_get(&self.puts) == puts and now() < until:
+                    sched_yield()
+        job = self.jobs.get()
+        self.job_began = now()
+        return job
 
 
 cdef int need_a_thread(ThreadPool* pool) except -1:

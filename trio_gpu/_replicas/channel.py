@@ -14,6 +14,7 @@ import pickle
 import select
 import socket
 import struct
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import trio
@@ -156,7 +157,11 @@ class Channel:
         with file:
             return Message(kind, number, os.pread(file.fileno(), size, 0))
 
-    def receive(self) -> Message:
+    def receive(self, spin: float = 0.0) -> Message:
+        """For the first `spin` seconds it keeps looking, and then it sleeps."""
+        until = perf_counter() + spin
+        while perf_counter() < until and not self._poll.poll(0):
+            os.sched_yield()
         # We poll instead of blocking in a read. A process that is killed during a blocking read
         # could still take a message with it.
         while (message := self.receive_nowait()) is None:

@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any, NoReturn
 
 import trio
@@ -18,6 +19,7 @@ from .._backends import discovery
 from .._backends.cpu.backend import CpuBackend
 from .._backends.cuda import driver
 from .._backends.interface import DeviceInfo
+from .._backends.machine import longest_spin
 from .._runtime.bridge import start_thread
 from .._runtime.errors import BrokenGpuError
 from .._runtime.executor import Executor
@@ -172,8 +174,9 @@ def _arguments(packet: Packet) -> Any:
 
 
 def _serve(channel: Channel, device: Device, fn: Callable[..., object]) -> None:
-    calls = _Calls(channel, device)
-    while (message := channel.receive()).kind == Kind.CALL:
+    calls, most, took = _Calls(channel, device), longest_spin(), 0.0
+    while (message := channel.receive(spin=min(took, most))).kind == Kind.CALL:
+        began = perf_counter()
         try:
             result = fn(*_arguments(message.packet))
         except Exception as error:
@@ -181,6 +184,7 @@ def _serve(channel: Channel, device: Device, fn: Callable[..., object]) -> None:
         else:
             calls.succeed(message.number, result)
             del result
+        took = perf_counter() - began
 
 
 async def _serve_async(channel: Channel, device: Device, manager: Any) -> None:

@@ -18,7 +18,6 @@ import operator
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
 from time import perf_counter
 from typing import NoReturn
 
@@ -29,6 +28,8 @@ import trio
 from trio._threads import PARENT_TASK_DATA
 from trio.lowlevel import Abort, Task, current_task, in_trio_task, wait_task_rescheduled
 
+from .._backends.machine import longest_spin
+from .._native.threads import SpinningQueue
 from . import parking
 from .bridge import Bridge
 
@@ -57,7 +58,7 @@ class _Thread:
     _lock = threading.Lock()
 
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.jobs = SpinningQueue(longest_spin())
         self._number = next(self._numbers)
         # This loop has no frame of ours, and so holds on to nothing between two jobs.
         loop = map(operator.call, iter(self.jobs.get, None))
