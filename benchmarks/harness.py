@@ -1,5 +1,6 @@
 """Timing, and the table that all the groups fill."""
 
+import asyncio
 import gc
 import importlib
 import json
@@ -7,11 +8,12 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
 
 import numpy as np
+import trio
 
 from trio_gpu import DeviceArray, GpuContext
 
@@ -111,6 +113,18 @@ async def seconds(async_fn: Callable[[], Awaitable[object]], repeats: int = 7) -
         await async_fn()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+async def together(task: Callable[[int], Coroutine[Any, Any, None]], count: int) -> None:
+    """Run `task(number)` in so many tasks, of whichever library the caller is a task of."""
+    if trio.lowlevel.in_trio_task():
+        async with trio.open_nursery() as nursery:
+            for number in range(count):
+                nursery.start_soon(task, number)
+    else:
+        async with asyncio.TaskGroup() as group:
+            for number in range(count):
+                group.create_task(task(number))
 
 
 async def take_turns(

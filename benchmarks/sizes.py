@@ -6,12 +6,11 @@ for both. All the ways go round the same arrays, so that none has the host's cac
 
 import itertools
 import time
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
-import trio
 
-from .harness import KIB, MIB, check, label, peer, take_turns
+from .harness import KIB, MIB, check, label, peer, take_turns, together
 from .kernels import square, square_into
 
 #: They are closest where the copying passes from the loop's thread to others.
@@ -81,16 +80,16 @@ def our_jobs(gpu):
 
 
 async def in_tasks(job, tasks, pairs, seconds):
+    begin = cache(partial(Turn, pairs, seconds))  # the clock starts at the first task's first step
+
     async def task(number):
+        turn = begin()
         for source, target in turn.jobs(number, tasks):
             await job(source, target)
             turn.finished(target)
 
-    async with trio.open_nursery() as nursery:
-        for number in range(tasks):
-            nursery.start_soon(task, number)
-        turn = Turn(pairs, seconds)  # no task has taken a step yet
-    return turn.rate()
+    await together(task, tasks)
+    return begin().rate()
 
 
 def torch_ways(torch, length):

@@ -8,7 +8,7 @@ import numpy as np
 import trio
 from numba import cuda
 
-from .harness import check, peer, seconds, take_turns
+from .harness import check, peer, seconds, take_turns, together
 from .kernels import add, increment, square
 
 VALUES = np.linspace(0, 2, 1024, dtype=np.float32)
@@ -75,14 +75,12 @@ def shaped_ways(gpu, many, lone):
 async def in_tasks(job, tasks, each, is_right=SQUARES.__eq__):
     """Jobs a second."""
 
-    async def task():
+    async def task(number):
         for _ in range(each):
             check(is_right((await job()).tobytes()), "a small job")
 
     start = time.perf_counter()
-    async with trio.open_nursery() as nursery:
-        for _ in range(tasks):
-            nursery.start_soon(task)
+    await together(task, tasks)
     return tasks * each / (time.perf_counter() - start)
 
 
