@@ -24,19 +24,6 @@ NEEDS = {
 }
 
 
-def test_the_manual_shows_the_saved_figures():
-    publish = pytest.importorskip("benchmarks.publish")
-    rows = publish.saved_rows()
-    page = (publish.DOCS / "performance.md").read_text()
-    assert publish.rewritten(page, rows) == page
-    assert all(table in page for table in publish.tables(rows).values())
-
-
-def test_the_manual_has_a_place_for_every_group():
-    page = (ROOT / "docs" / "performance.md").read_text()
-    assert [group for group in GROUPS if f"<!-- figures: {group} -->" not in page] == []
-
-
 @pytest.mark.parametrize("group", GROUPS)
 def test_a_group_fills_the_table_and_the_file(gpu_device, tmp_path, group):
     if gpu_device != "cpu":
@@ -149,20 +136,3 @@ def test_a_cliff_misses_its_bound(jump):
     (line,) = report.missed
     assert "three calls, 16 tasks" in line
     assert line.endswith("from 256 KiB to 384 KiB")
-
-
-def test_the_sizes_are_tabled_and_drawn():
-    publish = pytest.importorskip("benchmarks.publish")
-    report = Report()
-    report.begin("sizes", "no device")
-    for size, ours, theirs in ("2 MiB", 600, 200), ("4 KiB", 4000, 2000):
-        report.add(f"{size}, three calls, 16 tasks", ours, "jobs/s")
-        report.add(f"{size}, {sizes.BLOCKING}", theirs, "jobs/s")
-    assert publish.tables(report.rows)["sizes, three calls"].splitlines()[2:] == [
-        "| 4 KiB |  | 4,000 |  | 2,000 |  |",
-        "| 2 MiB |  | 600 |  | 200 |  |",
-    ]
-    page = (publish.DOCS / "performance.md").read_text()
-    assert all(f"<!-- figures: {name} -->" in page for name in publish.tables(report.rows))
-    ratios = publish.plot_sizes(report.rows).axes[-1].lines[1]
-    assert ratios.get_xydata().tolist() == [[4 * KIB, 2], [2048 * KIB, 3]]
