@@ -37,4 +37,4 @@ def test_round_keys(size):
 def test_the_state_after_a_padded_key():
     for block in samples(64):
         words = struct.unpack(">16I", block)
-        assert _keys.state_after(block) == compress(INITIAL_STATE, words, rotr, add)
+        assert _keys.state_after(block) == tuple(compress(INITIAL_STATE, words, rotr, add))

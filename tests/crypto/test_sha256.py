@@ -142,7 +142,7 @@ async def test_the_length_field_has_64_bits(gpu):
     block = b"abc\x80".ljust(56, b"\0") + ((absorbed + 3) * 8).to_bytes(8, "big")
     scheme = _sha256.Scheme(absorbed=absorbed)
     digest = await _sha256.hash_one(gpu, np.frombuffer(b"abc", np.uint8), scheme)
-    assert digest.view(">u4").tolist() == state_after(block)
+    assert digest.view(">u4").tolist() == list(state_after(block))
 
 
 async def test_a_very_long_message_warns(gpu, own_launches, monkeypatch, recwarn):

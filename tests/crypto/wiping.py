@@ -11,13 +11,20 @@ from .test_cipher_safety import cancelled_at, steps
 
 @pytest.fixture
 def leftovers(gpu, monkeypatch):
-    """Gives the 32-byte values, other than zeros, in what `empty` made since the last look."""
-    arrays = []
+    """Gives the 32-byte values, other than zeros, in what `empty` made since the last look.
+
+    Uploads are left out, since they hold the call's input.
+    """
+    arrays, upload = [], library.upload
 
     async def noting(context, count, dtype=np.uint8):
         # Pooled memory holds old data, which would look like a missing wipe.
         arrays.append(await context.zeros(count, dtype))
         return arrays[-1]
+
+    async def uploading(context, data, out):
+        arrays[:] = [array for array in arrays if array is not out]
+        await upload(context, data, out)
 
     async def collect():
         values = set()
@@ -26,6 +33,7 @@ def leftovers(gpu, monkeypatch):
         return values - {bytes(32)}
 
     monkeypatch.setattr(library, "empty", noting)
+    monkeypatch.setattr(library, "upload", uploading)
     return collect
 
 

@@ -10,13 +10,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import Any, TypeVar, cast
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 from trio import CancelScope, ClosedResourceError, WouldBlock
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection, in_trio_task
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._arrays import exports, host, imports
 from .._arrays.device_array import DeviceArray
@@ -29,11 +29,12 @@ from .._compilers import cache
 from .._core.blocks import Account
 from .._core.stream_state import Status
 from .._errors import GpuMemoryError
-from .._ops import copy, events, launch, sharing
+from .._ops import copy, events, launch, sharing, transfer
 from .._ops.arguments import wrong_device
 from .._ops.call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
 from .._ops.launch import Call
 from .._ops.sharing import Answer, SharedKernel
+from .._ops.staged import Copies, host_end_of
 from .._runtime.errors import BrokenGpuError, leaving
 from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
@@ -51,12 +52,12 @@ __all__ = [
     "address",
     "borrow_each",
     "cached",
+    "call_in_trio",
     "check_awaited",
     "describe",
     "device_bytes",
     "empty",
     "follow",
-    "from_either_library",
     "host_array",
     "host_target",
     "in_thread",
@@ -67,7 +68,9 @@ __all__ = [
     "max_shared_bytes",
     "memory_limit",
     "multiprocessors",
+    "nbytes",
     "needs_converting",
+    "no_items",
     "pinned_empty",
     "share",
     "upload",
@@ -75,7 +78,6 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-AsyncFn = TypeVar("AsyncFn", bound=Callable[..., Awaitable[Any]])
 
 #: A fork that reserves less has no room for any pieces, and is taken to have no reservation.
 _LEAST_RESERVATION = 4096
@@ -85,23 +87,19 @@ _turns: set[Account] = set()
 _AT_ONCE = 512
 _BYTE = np.dtype(np.uint8)
 
+#: Of one of our arrays. They are mapped over long lists, where a Python function would be slow.
+address: Callable[[DeviceArray], int] = attrgetter("_address")
+nbytes: Callable[[DeviceArray], int] = attrgetter("_layout.nbytes")
+_block = attrgetter("_block")
 
-def from_either_library(async_fn: AsyncFn) -> AsyncFn:
-    """For a public call, whose first argument, or the one after `self`, is a context."""
 
-    @functools.wraps(async_fn)
-    async def call(*args: Any, **options: Any) -> Any:
-        if not in_trio_task():
-            for gpu in (*args[:2], options.get("gpu")):
-                if isinstance(gpu, GpuContext):
-                    return await gpu._queue.bridge.call(partial(async_fn, *args, **options))
-        return await async_fn(*args, **options)
-
-    return cast(AsyncFn, call)
+def call_in_trio(gpu: GpuContext, async_fn: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    """Make an asyncio task's call in a Trio task."""
+    return gpu._queue.bridge.call(async_fn)
 
 
 def is_on_device(gpu: GpuContext, value: object) -> bool:
-    return copy.is_on_device(gpu._queue, value)
+    return type(value) is DeviceArray or copy.is_on_device(gpu._queue, value)
 
 
 def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
@@ -114,53 +112,45 @@ def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
 
 async def device_bytes(gpu: GpuContext, value: object, *, writable: bool = False) -> DeviceArray:
     """The bytes of an array on the device, in C order. A strided one is copied, or refused."""
-    if type(value) is DeviceArray:  # nothing is queued for it, so it needs no checkpoint
-        array, layout = value, value._layout
-        is_flat = layout.dtype is _BYTE and len(layout.shape) == 1
-        if not (is_flat and value._device is gpu._queue.device):
-            array = await copy.borrow(gpu._queue, gpu._account, value, True, writable)
-        copy.mark_secret(array._device, array)
-        return array
-    gpu._queue.device.mark_secret(value)  # what comes back may be only a copy of it
-    array = await gpu._call(copy.borrow, gpu._account, value, True, writable)
-    copy.mark_secret(array._device, array)
-    return array
+    device = gpu._queue.device
+    if type(value) is not DeviceArray:
+        device.mark_secret(value)  # what comes back may be only a copy of it
+        value = await gpu._call(copy.borrow, gpu._account, value, True, writable)
+    elif value._layout.dtype is not _BYTE or value.ndim != 1 or value._device is not device:
+        value = await copy.borrow(gpu._queue, gpu._account, value, True, writable)
+    device.mark_secret(value._block)
+    return value
 
 
 async def borrow_each(gpu: GpuContext, items: Sequence[Any]) -> list[Any]:
-    """The items, with a `DeviceArray` of its bytes for each contiguous array of another library.
+    """The items, with a `DeviceArray` in place of each contiguous array of another library.
 
     The context's later work follows their producers. Nothing is copied.
     """
-    borrowed: list[Any] = []
-    for first in range(0, len(items), _AT_ONCE):
-        group, device = items[first : first + _AT_ONCE], gpu._queue.device
-        if first or not all(type(a) is DeviceArray and a._device is device for a in group):
-            group = await gpu._call(_borrow, group)
-        for item in group:
-            if type(item) is DeviceArray:
-                device.mark_secret(item._block)
-        borrowed += group
-    return borrowed
+    return await gpu._call(_borrow_each, items)
 
 
-async def _borrow(queue: OpQueue, items: Sequence[Any]) -> list[Any]:
-    device, borrowed = queue.device, list(items)
+async def _borrow_each(queue: OpQueue, items: Sequence[Any]) -> list[Any]:
+    borrowed, device, mark_secret = list(items), queue.device, queue.device.mark_secret
     producers: dict[int | None, imports.Foreign] = {}
     for index, item in enumerate(items):
+        if index and not index % _AT_ONCE:
+            await checkpoint()
         if type(item) is DeviceArray:
             if item._device is not device:
                 raise wrong_device(device, item)
+            mark_secret(item._block)
             continue
         foreign = imports.borrow_from_library(device.gpu, item)
         if foreign is None and copy.is_on_device(queue, item):
             await queue.wait_until_unlocked()
             foreign = imports.borrow(device, item, queue.handle)
-        if foreign is not None and foreign.layout.contiguous:
-            layout = layout_of((foreign.layout.nbytes,), _BYTE)
+        if foreign is not None and (layout := foreign.layout).contiguous:
+            layout = layout_of((layout.nbytes,), _BYTE)
             borrowed[index] = DeviceArray(device, foreign, foreign.address, layout)
             producers[foreign.stream] = foreign
     for stream, foreign in producers.items():
+        mark_secret(foreign)
         if stream is not None:
             await queue.enqueue(copy.follow_producer, (stream, foreign))
     return borrowed
@@ -179,19 +169,21 @@ async def empty(gpu: GpuContext, count: int, dtype: DTypeLike = _BYTE) -> Device
         array = DeviceArray(queue.device, block, block.address, layout)
     else:
         array = await gpu._call(copy.uninitialized, gpu._account, layout)
-    copy.mark_secret(array._device, array)
+    array._block.mark_secret()
     return array
 
 
-async def upload(gpu: GpuContext, data: Any) -> DeviceArray:
-    """As `gpu.to_device`, for a NumPy array or one of ours."""
-    return await gpu._call(_upload, gpu._account, data)
-
-
-async def _upload(stream: OpQueue, account: Account, data: Any) -> DeviceArray:
-    array = await copy.uninitialized(stream, account, layout_of(data.shape, data.dtype))
-    copy.mark_secret(stream.device, array)
-    return await copy.to_device(stream, account, data, array)
+@enable_ki_protection
+async def upload(gpu: GpuContext, data: host.HostArray, out: DeviceArray) -> None:
+    """As `gpu.to_device`, for a flat host array and an `out` of its size. It need not yield."""
+    queue = gpu._queue
+    try:
+        await checkpoint_if_cancelled()
+        end = host_end_of(queue.device, data)
+        await transfer.carry_out(queue, Copies([end], [], False, out._block, out._address))
+    except BaseException as error:
+        await leaving(error, queue.bridge)
+        raise
 
 
 async def pinned_empty(gpu: GpuContext, count: int, dtype: DTypeLike) -> host.HostArray:
@@ -214,8 +206,9 @@ def describe(gpu: GpuContext, value: object) -> tuple[tuple[int, ...], int]:
     return layout.shape, layout.itemsize
 
 
-def address(array: DeviceArray) -> int:
-    return array._address
+def no_items(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
+    """An empty view, for a parameter that a kernel is not to use."""
+    return array._view(0, (0,), np.dtype(dtype))
 
 
 def host_array(value: object, name: str) -> host.HostArray:
@@ -296,7 +289,7 @@ async def launch_together(
         queue.check()
         await launch.launch_together(queue, calls)
         if reading:
-            queue.enqueue_now(add_records, ((), [array._block for array in reading]))
+            queue.enqueue_now(add_records, ((), list(map(_block, reading))))
     except BaseException as error:
         await leaving(error, queue.bridge)
         raise

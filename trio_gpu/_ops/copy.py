@@ -22,7 +22,6 @@ from .._backends import records
 from .._backends.records import COPY, command
 from .._core.blocks import Account, Block
 from .._core.commands import CommandBuffer
-from .._core.device_state import DeviceState
 from .._core.pool import Pool
 from .._runtime.queueing import OpQueue, add_records
 from .._runtime.stream import Stream
@@ -37,11 +36,6 @@ _UNKNOWN = layout_of((), _BYTE)
 #: The most records in one op of a fill. An op is never split, so it must fit even in a stream that
 #: is nearly full.
 _MOST_FILL_RECORDS = 48
-
-
-def mark_secret(device: DeviceState, array: DeviceArray) -> None:
-    """Keep whoever later gets this memory from `empty` from seeing what the array holds."""
-    device.mark_secret(array._block)
 
 
 async def uninitialized(queue: OpQueue, account: Account, layout: Layout) -> DeviceArray:
@@ -286,7 +280,7 @@ async def _copy(
 
 def _pass_on_secrecy(queue: OpQueue, source: DeviceArray, target: DeviceArray) -> None:
     if type(source._block) is Block and source._block.span.secret:
-        mark_secret(queue.device, target)
+        queue.device.mark_secret(target._block)
 
 
 async def to_host(stream: Stream, account: Account, array: Any, out: Any) -> HostArray:

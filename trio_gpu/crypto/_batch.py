@@ -18,6 +18,7 @@ from ._inputs import (
     Buffer,
     HostBytes,
     address,
+    copy_on_device,
     flatten,
     host_work,
     on_device,
@@ -35,6 +36,7 @@ ARRAYS_AT_ONCE = 1 << 13
 ALONE_BYTES = 1 << 20
 #: Up to so many, a copy for each item is sooner queued than a table and a launch.
 _FEW_COPIES = 4
+_MOST_ROUNDED = 32 << 20
 _HOST_TYPES = frozenset((bytes, np.ndarray))
 
 
@@ -164,7 +166,7 @@ def _any_overlaps(items: list[Any], target: Buffer) -> bool:
             return True
     arrays = [item for item in items if type(item) is DeviceArray]
     starts, first = _addresses(arrays), address(target)
-    ends = starts + np.array([array.nbytes for array in arrays], np.int64)
+    ends = starts + np.fromiter(map(library.nbytes, arrays), np.int64, len(arrays))
     return bool((np.maximum(starts, first) < np.minimum(ends, first + target.size)).any())
 
 
@@ -177,7 +179,7 @@ async def upload_table(
 ) -> tuple[DeviceArray, DeviceArray]:
     """Where the arrays start, counted from `origin`, and their offsets. One copy takes both up."""
     starts = _addresses(arrays) - library.address(origin)
-    table = await library.upload(gpu, np.concatenate([starts, offsets]))
+    table = await copy_on_device(gpu, np.concatenate([starts, offsets]))
     return table[: len(arrays)], table[len(arrays) :]
 
 
@@ -189,7 +191,7 @@ async def device_data(gpu: GpuContext, batch: Batch) -> DeviceArray:
 async def uploaded(gpu: GpuContext, batch: Batch) -> Batch:
     """The batch as kernels take it: with its data and any offsets on the device."""
     data = None if batch.data is None else await device_data(gpu, batch)
-    offsets = await library.upload(gpu, batch.offsets) if batch.is_ragged else None
+    offsets = await copy_on_device(gpu, batch.offsets) if batch.is_ragged else None
     return Batch(data, batch.count, batch.nbytes, batch.longest, offsets)
 
 
@@ -220,7 +222,12 @@ async def _join_on_host(gpu: GpuContext, batch: Batch) -> HostBytes:
 
 
 async def _join_on_device(gpu: GpuContext, batch: Batch) -> DeviceArray:
-    data = await library.empty(gpu, batch.nbytes)
+    # Pieces of a list vary in size. The pool reuses memory of one size at once, but has to zero it
+    # before it can serve another size, which would hold up every lane.
+    room = batch.nbytes
+    if ALONE_BYTES < room < _MOST_ROUNDED and library.memory_limit(gpu) is None:
+        room = 1 << (room - 1).bit_length()
+    data = (await library.empty(gpu, room))[: batch.nbytes]
     for span in cut(batch.count, batch.count if batch.on_host else ARRAYS_AT_ONCE, ()):
         if (target := data[batch.start(span.start) : batch.start(span.stop)]).size:
             part = batch.part(span)
@@ -235,8 +242,8 @@ async def _upload_items(gpu: GpuContext, batch: Batch, target: DeviceArray) -> N
         large = np.flatnonzero(np.diff(batch.offsets) >= ALONE_BYTES).tolist()
     for start, stop in pairwise(sorted({0, batch.count, *large, *(n + 1 for n in large)})):
         if (run := batch.part(slice(start, stop))).nbytes:
-            source = await (only_message if run.count == 1 else _join_on_host)(gpu, run)
-            await gpu.to_device(source, out=target[batch.start(start) : batch.start(stop)])
+            source: Any = await (only_message if run.count == 1 else _join_on_host)(gpu, run)
+            await library.upload(gpu, source, target[batch.start(start) : batch.start(stop)])
 
 
 async def _gather_items(gpu: GpuContext, batch: Batch, target: DeviceArray) -> None:

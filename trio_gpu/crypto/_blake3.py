@@ -22,11 +22,11 @@ from . import _small
 from ._batch import ARRAYS_AT_ONCE, Batch, only_message, upload_table, uploaded
 from ._inputs import (
     Buffer,
-    check_context,
     deliver,
     host_work,
     on_device,
     output_for,
+    public_call,
     read_data,
     read_key,
 )
@@ -63,13 +63,12 @@ class Mode:
 _PLAIN = Mode()
 
 
-@library.from_either_library
+@public_call
 async def blake3(gpu: GpuContext, data: object, *, key: object = None) -> bytes:
     """The 32-byte BLAKE3 digest of `data`, on the host or the device: what `b3sum` prints.
 
     One message is parallel work, however large. With a `key` of 32 bytes it is the keyed hash.
     """
-    check_context(gpu)
     secret = _read_key(key)
     message = data if type(data) is bytes else await read_data(gpu, data)
     if answer := await _small.blake3(gpu, message, secret):
@@ -92,7 +91,7 @@ async def blake3_many(
 async def blake3_many(
     gpu: GpuContext, messages: object, *, key: object = None, offsets: object = None, out: object
 ) -> Any: ...
-@library.from_either_library
+@public_call
 async def blake3_many(
     gpu: GpuContext,
     messages: Any,
@@ -189,7 +188,7 @@ async def _queue_subtree(
                 await work(gpu, span)
         # To the kernel, the nodes are a message with a tile for each byte.
         count = nodes.size // NODE_BYTES
-        tilings, extents = _tilings(1, count, count, 0), (nodes[:0].view(np.int64), count)
+        tilings, extents = _tilings(1, count, count, 0), (library.no_items(nodes, np.int64), count)
         spare = await library.empty(gpu, _room(tilings, 1))
         await launch_together(gpu, *_climb(tilings, extents, mode, nodes, spare, value))
 
@@ -238,7 +237,8 @@ async def queue_batch(gpu: GpuContext, batch: Batch, digests: DeviceArray, mode:
     else:
         batch = await uploaded(gpu, batch)
         data = batch.data
-        starts = offsets = digests[:0].view(np.int64) if batch.offsets is None else batch.offsets
+        offsets = library.no_items(digests, np.int64) if batch.offsets is None else batch.offsets
+        starts = offsets
     tilings = _tilings(batch.count, batch.longest, batch.nbytes, _CHUNK_BITS)
     extents = offsets, batch.longest
     lowest = _room(tilings, 0)

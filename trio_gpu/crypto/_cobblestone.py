@@ -43,6 +43,7 @@ from ._inputs import (
     Buffer,
     clear,
     converted,
+    copy_on_device,
     deliver,
     fetch,
     flatten,
@@ -50,6 +51,7 @@ from ._inputs import (
     on_device,
     output_for,
     overlap,
+    public_call,
     read_data_and_out,
     read_key,
     size_of,
@@ -83,7 +85,7 @@ class Cobblestone:
         self._key = read_key(key, "Cobblestone", 16, 32)
         self._context = flatten(host_view(context, "context")).tobytes()
 
-    @library.from_either_library
+    @public_call
     async def encrypt(self, gpu: GpuContext, data: object, *, out: object = None) -> Any:
         """The sealed message, which for n bytes of `data` has `n + 72 + 16 * (n // 16384)`.
 
@@ -103,7 +105,7 @@ class Cobblestone:
         await plan.each(gpu, pieces, partial(_encrypt_piece, job, chunks), in_order=in_place)
         return result
 
-    @library.from_either_library
+    @public_call
     async def decrypt(
         self,
         gpu: GpuContext,
@@ -269,7 +271,7 @@ async def _begin(gpu: GpuContext, job: _Job, piece: range) -> tuple[Launches, Ba
 
 async def _input(gpu: GpuContext, job: _Job, span: slice) -> DeviceArray:
     source = job.source[span]
-    return await (library.upload(gpu, source) if job.in_place else on_device(gpu, source))
+    return await (copy_on_device(gpu, source) if job.in_place else on_device(gpu, source))
 
 
 def _fail_together(forged: DeviceArray, verdict: DeviceArray) -> Call:
@@ -314,5 +316,6 @@ async def _decrypt_piece(job: _Job, gpu: GpuContext, piece: range) -> int:
         gctr = launches.gctr(plain, sealed, output, (TAG_BYTES, 0), forged)
         return [*opening, *checks, gctr, launches.wipe()]
 
-    found = await decrypt_into(gpu, target, _VERDICT_BYTES, calls, start - span.start, plain.nbytes)
+    found = np.empty(_VERDICT_BYTES, np.uint8)
+    await decrypt_into(gpu, target, found, calls, start - span.start, plain.nbytes)
     return int(found.view(np.int64)[0])

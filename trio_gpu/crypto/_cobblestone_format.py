@@ -15,7 +15,7 @@ import numpy as np
 
 from ._kernels.cobblestone import CHUNK_BYTES, NONCE_BYTES
 from ._kernels.gcm import TAG_BYTES
-from ._keys import Key
+from ._launches import Key
 
 SALT_BYTES = 24
 COMMITMENT_BYTES = 32

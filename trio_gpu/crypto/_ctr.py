@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from typing import Any
 
 import numpy as np
 
-from .. import GpuContext
+from .. import DeviceArray, GpuContext
 from .._api import library
 from . import _small
 from ._batch import Batch
 from ._inputs import (
-    Buffer,
-    check_context,
     converted,
     deliver,
     on_device,
     output_for,
+    public_call,
     read_data_and_out,
     read_key,
     short_bytes,
@@ -28,7 +28,7 @@ from ._launches import table_call
 from ._pieces import Cost, Plan
 
 
-@library.from_either_library
+@public_call
 async def aes_ctr(
     gpu: GpuContext, key: object, counter: object, data: object, *, out: object = None
 ) -> Any:
@@ -48,7 +48,6 @@ async def aes_ctr(
             f"counter is {counter_size} bytes long, but must be 16: a 12-byte nonce goes first, "
             "as in `nonce + bytes(4)`, which leaves the last four bytes to count the blocks"
         )
-    check_context(gpu)
     if type(data) is bytes and out is None:
         answer = await _small.aes_ctr(gpu, secret, block, data, len(data))
         if answer is not None:
@@ -56,26 +55,30 @@ async def aes_ctr(
     data = await converted(gpu, data, "data")
     size = size_of(gpu, data, "data")
     source, target, result = await read_data_and_out(gpu, data, out, size)
-    if await _small.aes_ctr(gpu, secret, block, source, target) is None:
-        await _in_pieces(gpu, secret, int.from_bytes(block), source, target)
-    return result
-
-
-async def _in_pieces(
-    gpu: GpuContext, key: bytes, first: int, source: Buffer, target: Buffer
-) -> None:
-    keys = round_keys(key)
-    from_host, to_host = isinstance(source, np.ndarray), isinstance(target, np.ndarray)
+    if await _small.aes_ctr(gpu, secret, block, source, target) is not None:
+        return result
+    keys, first = round_keys(secret), int.from_bytes(block)
+    if not (isinstance(source, np.ndarray) or isinstance(target, np.ndarray)):
+        await _xor(gpu, keys, first, source, target)  # it needs no memory, and so no pieces
+        await gpu.synchronize()
+        return result
 
     async def work(gpu: GpuContext, span: slice) -> None:
         piece, place = await on_device(gpu, source[span]), target[span]
-        # Our own upload can be overwritten.
-        output = piece if from_host and to_host else await output_for(gpu, place)
-        high, low = divmod((first + span.start // 16) % 2**128, 2**64)
-        args = *keys, (np.uint64(high), np.uint64(low)), piece, output
-        groups = piece.size // ctr.GROUP_BYTES + 1
-        await library.launch_together(gpu, table_call(gpu, ctr.aes_ctr, groups, *args))
+        # On its way back to the host, the result can take the place of our own upload.
+        in_place = isinstance(source, np.ndarray) and isinstance(place, np.ndarray)
+        output = piece if in_place else await output_for(gpu, place)
+        await _xor(gpu, keys, first + span.start // 16, piece, output)
         await deliver(gpu, output, place)
 
-    plan = Plan(gpu, 1, Cost(Batch.of(source), from_host or to_host))
-    await plan.each_span(gpu, source.size, work)
+    await Plan(gpu, 1, Cost(Batch.of(source), 1)).each_span(gpu, size, work)
+    return result
+
+
+def _xor(
+    gpu: GpuContext, keys: tuple[Any, ...], counter: int, source: DeviceArray, target: DeviceArray
+) -> Awaitable[None]:
+    high, low = divmod(counter % 2**128, 2**64)
+    args = *keys, (np.uint64(high), np.uint64(low)), source, target
+    groups = source.size // ctr.GROUP_BYTES + 1
+    return library.launch_together(gpu, table_call(gpu, ctr.aes_ctr, groups, *args))

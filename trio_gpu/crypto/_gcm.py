@@ -17,14 +17,15 @@ from ._inputs import (
     INLINE_BYTES,
     OBJECT_COST,
     Buffer,
-    check_context,
     check_rows,
     checked_out,
     converted,
+    host_scratch,
     host_work,
     is_sequence,
     layout,
     new_bytes,
+    public_call,
     read_data,
     read_data_and_out,
     read_key,
@@ -33,7 +34,7 @@ from ._inputs import (
     size_of,
 )
 from ._kernels.gcm import TAG_BYTES
-from ._keys import Key
+from ._launches import Key
 from ._messages import read_messages
 from ._nonces import check_length, read_nonces
 from ._offsets import Offsets, is_column, is_text_column
@@ -77,7 +78,7 @@ class AESGCM:
     def __init__(self, key: object) -> None:
         self._key = Key(read_key(key, "AES", 16, 24, 32))
 
-    @library.from_either_library
+    @public_call
     async def encrypt(
         self,
         gpu: GpuContext,
@@ -95,7 +96,7 @@ class AESGCM:
         """
         return await self._one(gpu, nonce, data, associated_data, out, TAG_BYTES)
 
-    @library.from_either_library
+    @public_call
     async def decrypt(
         self,
         gpu: GpuContext,
@@ -112,7 +113,7 @@ class AESGCM:
         """
         return await self._one(gpu, nonce, data, associated_data, out, -TAG_BYTES)
 
-    @library.from_either_library
+    @public_call
     async def encrypt_many(
         self,
         gpu: GpuContext,
@@ -130,7 +131,7 @@ class AESGCM:
         """
         return await self._many(gpu, nonces, messages, associated_data, out, TAG_BYTES)
 
-    @library.from_either_library
+    @public_call
     async def decrypt_many(
         self,
         gpu: GpuContext,
@@ -151,7 +152,6 @@ class AESGCM:
         self, gpu: GpuContext, nonce: object, data: Any, extra: object, out: object, growth: int
     ) -> Any:
         """`growth` is how much longer a result is than its message: negative for decryption."""
-        check_context(gpu)
         key, extra = self._key, b"" if extra is None else extra
         all_bytes = type(nonce) is type(data) is type(extra) is bytes
         if not all_bytes:
@@ -221,7 +221,9 @@ class AESGCM:
             # They have failed already, but the caller is to learn about the others too.
             items = await host_work(gpu, count * OBJECT_COST, _with_bare_tags, messages)
             messages = await read_messages(gpu, items)
-        forged = np.zeros(count, np.uint8) if growth < 0 else None
+        forged = await host_scratch(gpu, count, np.uint8) if growth < 0 else None
+        if forged is not None:
+            forged.fill(1)  # until a piece says otherwise
         await Job(self._key, nonces, associated, messages, target, forged).run(gpu)
         if forged is not None:
             forged[cut_short] = 1

@@ -16,12 +16,20 @@ from .. import DeviceArray, GpuContext
 from .._api import library
 from .._api.library import Call, launch_together
 from ._batch import Batch, device_data, only_message, uploaded
-from ._inputs import INLINE_BYTES, Buffer, HostBytes, clear, deliver, on_device, output_for
+from ._inputs import (
+    INLINE_BYTES,
+    Buffer,
+    HostBytes,
+    clear,
+    copy_on_device,
+    deliver,
+    on_device,
+    output_for,
+)
 from ._kernels import gcm
 from ._kernels.ctr import GROUP_BYTES
 from ._kernels.gcm import TAG_BYTES
-from ._keys import Key
-from ._launches import launch_over, table_call
+from ._launches import Key, launch_over, table_call
 from ._pieces import UNLIMITED, Cost, Plan
 
 #: So many strings, none of them over so many bytes, are hashed with a thread each.
@@ -46,8 +54,8 @@ class Launches:
         self._gpu, self._key, self._count = gpu, key, count
         #: All that has to be wiped. The kernels' secrets come first.
         self.memory = memory
-        self._none_forged = memory[:0]
-        self._no_offsets = self._none_forged.view(np.int64)
+        self._none_forged = library.no_items(memory, np.uint8)
+        self._no_offsets = library.no_items(memory, np.int64)
 
     @classmethod
     async def allocate(cls, gpu: GpuContext, key: Key, count: int, spare: int = 0) -> Launches:
@@ -116,22 +124,22 @@ class Launches:
 async def decrypt_into(
     gpu: GpuContext,
     target: Buffer,
-    verdict_bytes: int,
+    verdict: HostBytes,
     calls: Callable[[DeviceArray, DeviceArray], list[Call]],
     start: int = 0,
     size: int | None = None,
-) -> HostBytes:
-    """Queue `calls(plaintext, verdict)`, fill `target` with the one, and return the other.
+) -> None:
+    """Queue `calls(plaintext, verdict)`, and fill `target` and `verdict` with what they write.
 
     If the plaintext has a `size` of its own, the target gets the part of it from `start`.
     """
     size = target.size if size is None else size
     if not isinstance(target, np.ndarray) and size == target.size:
-        verdict = await library.empty(gpu, verdict_bytes)
-        await launch_together(gpu, *calls(target, verdict))
-        return await gpu.to_host(verdict)
+        found = await library.empty(gpu, verdict.size)
+        await launch_together(gpu, *calls(target, found))
+        return await deliver(gpu, found, verdict)
     end, wanted = size + -size % 16, slice(start, start + target.size)
-    both = await library.empty(gpu, end + verdict_bytes)
+    both = await library.empty(gpu, end + verdict.size)
     await launch_together(gpu, *calls(both[:size], both[end:]))
     if not isinstance(target, np.ndarray):
         await gpu.to_device(both[wanted], out=target)
@@ -139,9 +147,9 @@ async def decrypt_into(
         await gpu.to_host(both[wanted], out=target)
     else:  # a small one comes down with its verdict, in one wait
         fetched = await gpu.to_host(both)
-        target[:] = fetched[wanted]
-        return fetched[end:]
-    return await gpu.to_host(both[end:])
+        target[:], verdict[:] = fetched[wanted], fetched[end:]
+        return
+    await deliver(gpu, both[end:], verdict)
 
 
 class Job(NamedTuple):
@@ -187,7 +195,8 @@ async def _at_once(whole: Job, gpu: GpuContext, span: slice) -> None:
     """Queue all launches as one, so that no cancellation can part them from the wipe."""
     job = whole.part(span)
     launches = await Launches.allocate(gpu, job.key, job.messages.count)
-    nonces, associated = await uploaded(gpu, job.nonces), await uploaded(gpu, job.associated)
+    nonces = await uploaded(gpu, job.nonces)
+    associated = await uploaded(gpu, job.associated) if job.associated.nbytes else NOTHING
     plain = await uploaded(gpu, job.messages.shortened(0 if job.forged is None else TAG_BYTES))
     source = await device_data(gpu, job.messages)
     opening = [launches.begin(nonces, associated, plain)]
@@ -203,7 +212,7 @@ async def _at_once(whole: Job, gpu: GpuContext, span: slice) -> None:
         await launch_together(gpu, *opening, *launches.seal(plain, source, sealed), launches.wipe())
         await deliver(gpu, sealed, job.target)
     else:
-        job.forged[:] = await decrypt_into(gpu, job.target, job.forged.size, decrypt)
+        await decrypt_into(gpu, job.target, job.forged, decrypt)
 
 
 def _add_piece(launches: Launches, piece: DeviceArray, following: int) -> Call:
@@ -227,7 +236,7 @@ async def _in_passes(whole: Job, gpu: GpuContext, span: slice) -> None:
 
     async with plan.taking_turns(gpu) as reserved:
         # A copy, so that every pass sees the same nonce.
-        job = job._replace(nonces=Batch.of(await library.upload(reserved, job.nonces.data)))
+        job = job._replace(nonces=Batch.of(await copy_on_device(reserved, job.nonces.data)))
         launches = await Launches.allocate(reserved, job.key, 1)
         async with library.WipedOnError(reserved, launches.memory):
             begin = launches.begin(job.nonces, job.associated, Batch.sizes(1, length))
@@ -281,15 +290,15 @@ async def _decrypt_long(gpu: GpuContext, job: Job, plan: Plan, launches: Launche
 
     async def decrypt(gpu: GpuContext, span: slice) -> None:
         piece = await on_device(gpu, data[span])
-        mark = await library.upload(gpu, marks[span.start // plan.size])
+        mark = await copy_on_device(gpu, marks[span.start // plan.size])
         marker = await Launches.allocate(gpu, marking_key, 1)
 
         def calls(output: DeviceArray, changed: DeviceArray) -> list[Call]:
             gctr = launches.gctr(Batch.of(piece), piece, output, (0, 0), changed, span.start)
             return [*marking(marker, piece, mark, changed), gctr]
 
-        if (await decrypt_into(gpu, job.target[span], 1, calls))[0]:
-            forged[0] = 1
+        await decrypt_into(gpu, job.target[span], changed := np.empty(1, np.uint8), calls)
+        forged[0] |= changed[0]
 
     tag, verdict = await on_device(gpu, data[length:]), await library.empty(gpu, 1)
     await plan.each_span(gpu, length, check)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+from trio.lowlevel import in_trio_task
 
 from .. import DeviceArray, GpuContext
 from .._api import library
 
 T = TypeVar("T")
+AsyncFn = TypeVar("AsyncFn", bound=Callable[..., Awaitable[Any]])
 
 HostBytes: TypeAlias = NDArray[np.uint8]
 #: Flat, contiguous `uint8`. It is on the host if it is an `np.ndarray`.
@@ -22,7 +25,30 @@ Buffer: TypeAlias = "HostBytes | DeviceArray"
 INLINE_BYTES = 1 << 20
 #: Making or reading one Python object takes about as long as copying this many bytes.
 OBJECT_COST = 1024
+#: Beyond this, the runtime hands a copy of ordinary memory to its threads, which must first wake.
+_MOST_UNPINNED = 128 << 10
 _NUMBER_FORMATS = frozenset("bBhHiIlLqQnNefd")
+
+
+def public_call(async_fn: AsyncFn) -> AsyncFn:
+    """Check the call's `gpu` argument, and let asyncio tasks await the call too."""
+    place = async_fn.__code__.co_varnames.index("gpu")
+
+    @functools.wraps(async_fn)
+    async def call(*args: Any, **options: Any) -> Any:
+        gpu = args[place] if len(args) > place else options.get("gpu")
+        # It is easily forgotten, since `cryptography` and `hashlib` have no such argument.
+        if not isinstance(gpu, GpuContext):
+            library.check_awaited(gpu, "the first argument")
+            raise TypeError(
+                f"the first argument must be a GpuContext, not {type(gpu).__name__}: "
+                "pass the one from open_gpu_executor"
+            )
+        if in_trio_task():
+            return await async_fn(*args, **options)
+        return await library.call_in_trio(gpu, functools.partial(async_fn, *args, **options))
+
+    return cast(AsyncFn, call)
 
 
 async def host_work(gpu: GpuContext, nbytes: int, fn: Callable[..., T], *args: Any) -> T:
@@ -83,15 +109,15 @@ async def converted(gpu: GpuContext, obj: object, name: str) -> object:
 
     Converting may copy it or read a file. So each call does that first, once, and in a thread.
     """
-    check_context(gpu)
-    if not library.needs_converting(obj) or library.is_on_device(gpu, obj):
+    if type(obj) is DeviceArray or not library.needs_converting(obj):
+        return obj
+    if library.is_on_device(gpu, obj):
         return obj
     return await library.in_thread(gpu, host_view, obj, name)
 
 
 async def checked_out(gpu: GpuContext, out: object) -> object:
     """What to give `read_out`: an array over `out` if it is on the host. Queues nothing."""
-    check_context(gpu)
     if out is None or library.is_on_device(gpu, out):
         return out
     if library.needs_converting(out):
@@ -108,19 +134,8 @@ def is_sequence(messages: object) -> bool:
     )
 
 
-def check_context(gpu: object) -> None:
-    """It is easily forgotten, since `cryptography` and `hashlib` have no such argument."""
-    if not isinstance(gpu, GpuContext):
-        library.check_awaited(gpu, "the first argument")
-        raise TypeError(
-            f"the first argument must be a GpuContext, not {type(gpu).__name__}: "
-            "pass the one from open_gpu_executor"
-        )
-
-
 def layout(gpu: GpuContext, obj: object, name: str) -> tuple[tuple[int, ...], int]:
     """The shape and item size of anything that holds bytes. Queues nothing."""
-    check_context(gpu)
     if library.is_on_device(gpu, obj):
         return library.describe(gpu, obj)
     array = host_view(obj, name)
@@ -156,7 +171,6 @@ def flatten(array: NDArray[Any]) -> HostBytes:
 
 async def read_data(gpu: GpuContext, data: object, name: str = "data") -> Buffer:
     """The bytes of `data` in C order, left on the host or the device as they were found."""
-    check_context(gpu)
     if type(data) is bytes:
         return np.frombuffer(data, np.uint8)
     if library.is_on_device(gpu, data):
@@ -205,9 +219,7 @@ async def read_data_and_out(
 
 def address(buffer: Buffer) -> int:
     """Where a buffer starts. The host and the device share one address space."""
-    if isinstance(buffer, np.ndarray):
-        return int(buffer.ctypes.data)
-    return library.address(buffer)
+    return int(buffer.ctypes.data) if isinstance(buffer, np.ndarray) else library.address(buffer)
 
 
 def overlap(first: Buffer, second: Buffer) -> bool:
@@ -235,9 +247,25 @@ def new_bytes(nbytes: int) -> tuple[bytes, HostBytes]:
     return result, np.asarray(_Unsealed(result))
 
 
+async def host_scratch(gpu: GpuContext, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """An array of our own that will cross the link. A large one is pinned, to go directly."""
+    if count * np.dtype(dtype).itemsize > _MOST_UNPINNED:
+        return await library.pinned_empty(gpu, count, dtype)
+    return np.empty(count, dtype)
+
+
+async def copy_on_device(gpu: GpuContext, source: NDArray[Any] | DeviceArray) -> DeviceArray:
+    """A new copy of a flat array, which may be on either side."""
+    copy = await library.empty(gpu, source.size, source.dtype)
+    if isinstance(source, np.ndarray):
+        await library.upload(gpu, source, copy)
+        return copy
+    return await gpu.to_device(source, out=copy)
+
+
 async def on_device(gpu: GpuContext, buffer: Buffer) -> DeviceArray:
     """The buffer itself if it is on the device, else an upload of it."""
-    return await library.upload(gpu, buffer) if isinstance(buffer, np.ndarray) else buffer
+    return await copy_on_device(gpu, buffer) if isinstance(buffer, np.ndarray) else buffer
 
 
 async def output_for(gpu: GpuContext, target: Buffer, alignment: int = 1) -> DeviceArray:

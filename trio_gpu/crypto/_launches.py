@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import GpuContext
 from .._api import library
 from .._api.library import Call
 from ._kernels import ctr, tables
+from ._keys import round_keys
 
 #: One warp for each of a multiprocessor's schedulers, so that small batches spread out evenly.
 THREADS = 128
+
+
+class Key:
+    """An AES key. A shared launch takes it as it is, and any other takes it expanded.
+
+    Pass this about rather than its bytes, which a report of a traceback's locals would show.
+    """
+
+    def __init__(self, secret: bytes) -> None:
+        self.secret = secret
+
+    @cached_property
+    def arguments(self) -> tuple[Any, int]:
+        return round_keys(self.secret)
 
 
 def launch_over(count: int, kernel: Any, *args: object) -> Call:

@@ -13,7 +13,7 @@ import numpy as np
 from .. import DeviceArray, GpuContext
 from .._api import library
 from ._batch import Batch
-from ._inputs import HostBytes, deliver, on_device
+from ._inputs import HostBytes, deliver, on_device, public_call
 from ._kernels.sha256 import LEAF_TAG, hash_level
 from ._kernels.sha256_rounds import DIGEST_BYTES
 from ._launches import launch_over
@@ -24,7 +24,7 @@ from ._sha256 import PLAIN, Scheme, hash_one, plan_for, rows_launch, warn_if_lon
 _LEAF = Scheme(tag=LEAF_TAG)
 
 
-@library.from_either_library
+@public_call
 async def merkle_root(gpu: GpuContext, data: object, chunk_size: int = 4096) -> bytes:
     """A 32-byte fingerprint of `data`, computed in parallel: the root of a SHA-256 Merkle tree.
 

@@ -16,7 +16,6 @@ from ._inputs import (
     INLINE_BYTES,
     OBJECT_COST,
     Buffer,
-    check_context,
     check_rows,
     checked_out,
     converted,
@@ -48,7 +47,6 @@ async def read_messages(
     gpu: GpuContext, messages: Any, offsets: object = None, name: str = "messages"
 ) -> Batch:
     """Read a sequence, an Arrow column, an array of rows, or a flat buffer with `offsets`."""
-    check_context(gpu)
     if is_sequence(messages):
         if offsets is not None:
             raise TypeError(f"offsets go with one flat buffer, but {name} is a sequence")
@@ -126,7 +124,7 @@ def _measure(gpu: GpuContext, items: Sequence[Any], name: str) -> Batch:
         if kinds == {DeviceArray}:
             on_device = True
             parts += group
-            sizes[places] = [array.nbytes for array in group]
+            sizes[places] = list(map(library.nbytes, group))
             continue
         for index, item in enumerate(group, first):
             if library.is_on_device(gpu, item):

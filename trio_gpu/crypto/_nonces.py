@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .. import DeviceArray, GpuContext
 from .._api import library
 from ._batch import Batch, joined
-from ._inputs import HostBytes, host_work
+from ._inputs import HostBytes, copy_on_device, host_work
 from ._kernels.repeats import find_repeats
 from ._launches import launch_over
 from ._messages import read_messages
@@ -46,7 +46,7 @@ async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Batc
             check_length(int(lengths[index]), f"nonces[{index}]")
     if distinct and _is_for_the_device(gpu, nonces):
         # A copy, so that the nonces that are checked are those that are used.
-        on_device = await library.upload(gpu, nonces.data)
+        on_device = await copy_on_device(gpu, nonces.data)
         nonces = Batch.of(on_device, nonces.count)
         distinct = await _has_repeats(gpu, on_device, nonces.longest)  # the host will name them
     if distinct:

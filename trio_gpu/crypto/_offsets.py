@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .. import GpuContext
 from .._api import library
-from ._inputs import INLINE_BYTES, HostBytes, converted, host_view, host_work, is_sequence
+from ._inputs import HostBytes, converted, host_scratch, host_view, host_work, is_sequence
 
 Offsets: TypeAlias = NDArray[np.int64]
 
@@ -38,14 +38,9 @@ async def read_offsets(gpu: GpuContext, offsets: Any, size: int) -> tuple[Offset
             "is, pass `offsets.view(dtype)` with their own dtype. If each byte is an offset, "
             "convert them to int64"
         )
-    # The kernels trust these, so they get a copy that the caller cannot change. A large one is
-    # pinned, which spares it both page faults and staging.
-    nbytes = given.size * 8
-    if nbytes > INLINE_BYTES:
-        own = await library.pinned_empty(gpu, given.size, np.int64)
-    else:
-        own = np.empty(given.size, np.int64)
-    return own, *await host_work(gpu, nbytes, _copy_offsets, given, own, size)
+    # The kernels trust these, so they get a copy that the caller cannot change.
+    own = await host_scratch(gpu, given.size, np.int64)
+    return own, *await host_work(gpu, own.nbytes, _copy_offsets, given, own, size)
 
 
 async def _as_integers(gpu: GpuContext, offsets: Any) -> NDArray[Any]:

@@ -112,7 +112,10 @@ class Plan:
 
     async def run(self, gpu: GpuContext, work: Work, work_on_long: Work | None = None) -> None:
         """Do all the pieces. Long messages come last and one at a time, as each uses every lane."""
-        if work_on_long is None or all(batch.longest <= size for batch, size in self._sizes):
+        fits = all(batch.nbytes <= size for batch, size in self._sizes)
+        if fits and self._limit is None and 0 < self._count <= self.most_messages:
+            return await work(gpu, slice(0, self._count))
+        if work_on_long is None or fits:
             return await self.each(gpu, self.pieces(), work)
         long: list[slice] = []
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, overload
@@ -20,14 +20,15 @@ from ._batch import Batch, only_message, uploaded
 from ._inputs import (
     Buffer,
     HostBytes,
-    check_context,
     converted,
+    copy_on_device,
     deliver,
     flatten,
     host_view,
     host_work,
     on_device,
     output_for,
+    public_call,
     read_data,
     refuse_text,
 )
@@ -57,15 +58,11 @@ _MESSAGES_IN_A_PIECE = 512
 _BYTES_PER_MESSAGE = 48
 
 
-def as_state(words: Iterable[int]) -> tuple[np.uint32, ...]:
-    return tuple(map(np.uint32, words))
-
-
 @dataclass(frozen=True, repr=False)
 class Scheme:
     """What is hashed around each message. The kernels' module explains the first three fields."""
 
-    state: tuple[np.uint32, ...] = as_state(INITIAL_STATE)
+    state: tuple[np.uint32, ...] = tuple(map(np.uint32, INITIAL_STATE))
     absorbed: int = 0
     tag: int = NO_TAG
     #: Each digest is hashed once more, under this: HMAC's outer hash.
@@ -75,14 +72,13 @@ class Scheme:
 PLAIN = Scheme()
 
 
-@library.from_either_library
+@public_call
 async def sha256(gpu: GpuContext, data: object) -> bytes:
     """The SHA-256 digest of one message, on the host or the device.
 
     One message is serial work for one thread, far slower than `hashlib`. A long one goes in slices,
     so that the call can be cancelled and other tasks get their turn.
     """
-    check_context(gpu)
     message = data if type(data) is bytes else await read_data(gpu, data)
     if answer := await _small.sha256(gpu, message):
         return answer[0]
@@ -99,7 +95,7 @@ async def sha256_many(
 async def sha256_many(
     gpu: GpuContext, messages: object, *, offsets: object = None, out: object
 ) -> Any: ...
-@library.from_either_library
+@public_call
 async def sha256_many(
     gpu: GpuContext, messages: object, *, offsets: object = None, out: object = None
 ) -> Any:
@@ -118,7 +114,7 @@ async def sha256_chunks(
 ) -> NDArray[np.uint8]: ...
 @overload
 async def sha256_chunks(gpu: GpuContext, data: object, chunk_size: int, *, out: object) -> Any: ...
-@library.from_either_library
+@public_call
 async def sha256_chunks(
     gpu: GpuContext, data: object, chunk_size: int, *, out: object = None
 ) -> Any:
@@ -134,7 +130,7 @@ async def hmac_sha256_many(
 async def hmac_sha256_many(
     gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object
 ) -> Any: ...
-@library.from_either_library
+@public_call
 async def hmac_sha256_many(
     gpu: GpuContext, key: object, messages: object, *, offsets: object = None, out: object = None
 ) -> Any:
@@ -153,7 +149,7 @@ def _hmac_scheme(secret: NDArray[Any]) -> Scheme:
     key = hashlib.sha256(flat.data).digest() if flat.size > BLOCK_BYTES else flat.tobytes()
 
     def absorb(pad: int) -> tuple[np.uint32, ...]:
-        return as_state(state_after(bytes(byte ^ pad for byte in key.ljust(BLOCK_BYTES, b"\0"))))
+        return state_after(bytes(byte ^ pad for byte in key.ljust(BLOCK_BYTES, b"\0")))
 
     return Scheme(absorb(0x36), BLOCK_BYTES, outer=Scheme(absorb(0x5C), BLOCK_BYTES))
 
@@ -200,7 +196,7 @@ async def _hash_into(
         place = target[span.start * DIGEST_BYTES : span.stop * DIGEST_BYTES]
         if plan.is_long(span):  # one thread hashes it, so it leaves the other lanes free
             digest = await hash_one(gpu, await only_message(gpu, batch.part(span)), scheme)
-            digests = await library.upload(gpu, digest)
+            digests = await copy_on_device(gpu, digest)
         else:
             digests = await output_for(gpu, place, 16)
             await _queue(gpu, batch.part(span), digests, scheme)

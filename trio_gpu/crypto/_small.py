@@ -16,8 +16,7 @@ from ._inputs import Buffer
 from ._kernels import blake3_nodes, shared, tables
 from ._kernels.sha256_rounds import INITIAL_STATE
 from ._kernels.sha256_warp import SCHEDULE_BYTES
-from ._keys import Key
-from ._launches import table_layout
+from ._launches import Key, table_layout
 
 #: The usual small call is from `bytes` to `bytes`, and wrapping those in arrays would double its
 #: cost. So a source may be `bytes`, and a target the size of the `bytes` to be returned.

@@ -27,8 +27,6 @@ from .tables import entry_bits, is_compact, offset_of
 
 LAST = 14  # where the last round's key is, whatever the number of rounds
 
-RoundKeys = tuple[np.uint32, ...]
-
 
 def _double(byte: int) -> int:
     """FIPS 197's xTimes."""
