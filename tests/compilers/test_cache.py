@@ -14,7 +14,7 @@ from support.kernels import add
 import trio_gpu
 from trio_gpu._api.library import cached
 from trio_gpu._compilers import cache
-from trio_gpu._ops import call_table
+from trio_gpu._ops import launch
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def package(tmp_path, monkeypatch):
 
 def test_the_key_covers_the_whole_package():
     covered = {path for path, _, _ in cache._files_at_import}
-    assert {call_table.__file__, trio_gpu.__file__} <= covered
+    assert {launch.__file__, trio_gpu.__file__} <= covered
     assert {".ll", ".pyx", ".pxd"} <= {os.path.splitext(path)[1] for path in covered}
 
 

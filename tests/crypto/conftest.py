@@ -1,13 +1,12 @@
 import pytest
 
-from trio_gpu._ops import sharing
-from trio_gpu.crypto import _gcm_pieces, _pieces
+from trio_gpu.crypto import _gcm_pieces, _pieces, _small
 
 
 @pytest.fixture
 def own_launches(monkeypatch):
     """Small calls go the way of large ones."""
-    monkeypatch.setattr(sharing, "MOST_BYTES", -1)
+    monkeypatch.setattr(_small, "MOST_BYTES", -1)
 
 
 @pytest.fixture

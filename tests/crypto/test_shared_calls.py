@@ -16,8 +16,9 @@ from support.kernels import add
 import trio_gpu
 from trio_gpu import crypto
 from trio_gpu._api import library
-from trio_gpu._ops import call_table, sharing
+from trio_gpu._arrays.host import array_at
 from trio_gpu._runtime import staging
+from trio_gpu.crypto import _small
 from trio_gpu.testing import hold, inject_fault
 
 from .ciphers import COUNTER, HOMES, KEY, NONCE, ctr, flip, seal
@@ -118,14 +119,14 @@ async def test_every_mix_of_homes(warm):
 
 
 async def test_the_longest_messages_that_share(warm):
-    sizes = [sharing.MOST_BYTES - 1, sharing.MOST_BYTES]
+    sizes = [_small.MOST_BYTES - 1, _small.MOST_BYTES]
     cases = [await make_call(warm, n, kind, lengths=sizes) for n, kind in enumerate(KINDS * 3)]
     await check_together(warm, cases)
     assert (await check_together(warm, cases))[0] <= len(KINDS) + 1
 
 
 async def test_more_calls_than_a_table_or_the_staging_holds(gpu_device, monkeypatch):
-    monkeypatch.setattr(sharing, "CAPACITY", 16)
+    monkeypatch.setattr(_small, "CAPACITY", 16)
     monkeypatch.setattr(staging, "SHARE", 32 << 10)
     async with trio_gpu.open_gpu_executor(gpu_device) as gpu:
         await check_together(gpu, [await make_call(gpu, seed) for seed in range(300)])
@@ -289,14 +290,15 @@ async def test_cancelling_some_at_any_step_disturbs_no_other(warm, kind, home):
 @pytest.fixture
 def tables(monkeypatch):
     """Views of each table's memory, which do not keep it in use."""
-    views, init = [], call_table.CallTable.__init__
+    views = []
 
-    def noting(self, *args):
-        init(self, *args)
-        self._bytes[:] = bytes(len(self._bytes))  # whatever the pool held before
-        views.append(self._bytes)
+    class Noted(_small.CallTable):
+        def __init__(self, owner, address, nbytes):
+            super().__init__(owner, address, nbytes)
+            views.append(array_at(address, (nbytes,), np.uint8))
+            views[-1][:] = 0  # whatever the pool held before
 
-    monkeypatch.setattr(call_table.CallTable, "__init__", noting)
+    monkeypatch.setattr(_small, "CallTable", Noted)
     return views
 
 
@@ -340,17 +342,17 @@ async def test_no_key_is_left_in_pooled_memory(gpu_device, tables, ending, kind)
 async def test_a_launch_that_another_thread_is_submitting_is_not_joined(warm, monkeypatch):
     """As when an array is exported there. The call must then have a launch of its own."""
     state, data = warm._stream.state, await warm.to_device(noise(100))
-    add_entry = call_table.CallTable.add
 
-    def export_first(table, entry):
-        thread = threading.Thread(target=state.submit)
-        thread.start()
-        thread.join()
-        if table.count:
-            assert state.buffer.taken < len(state.buffer.records)
-        return add_entry(table, entry)
+    class ExportedFirst(_small.CallTable):
+        def add(self, *args):
+            thread = threading.Thread(target=state.submit)
+            thread.start()
+            thread.join()
+            if self.count:
+                assert state.buffer.taken < len(state.buffer.records)
+            super().add(*args)
 
-    monkeypatch.setattr(call_table.CallTable, "add", export_first)
+    monkeypatch.setattr(_small, "CallTable", ExportedFirst)
     results = await together([partial(crypto.sha256, warm, data)] * 20)
     assert {result.unwrap() for result in results} == {hashlib.sha256(noise(100)).digest()}
 

@@ -5,7 +5,7 @@ from support.cards import RTX_3090, SMALL, T4, on_each
 
 from trio_gpu import crypto
 from trio_gpu._api import context, library
-from trio_gpu._ops import launch, sharing
+from trio_gpu._ops import binding, launch
 from trio_gpu._ops.binding import bind
 from trio_gpu.crypto import _gcm_pieces
 
@@ -24,7 +24,7 @@ def launched(monkeypatch):
         return bind(queue, kernel, args, grid, block, threads, shared_bytes, awaited)
 
     monkeypatch.setattr(library, "max_shared_bytes", lambda gpu: 48 << 10)
-    for module in context, launch, sharing:
+    for module in context, launch, binding:
         monkeypatch.setattr(module, "bind", noting)
     yield sizes
     assert sizes

@@ -22,9 +22,10 @@ import trio_gpu
 from trio_gpu import crypto
 from trio_gpu._backends.cpu.stream import CpuStreamPool
 from trio_gpu._core import limits
-from trio_gpu._ops import sharing, staged
+from trio_gpu._ops import staged
 from trio_gpu._runtime import staging, stream
 from trio_gpu._runtime.enqueuer import Enqueuer
+from trio_gpu.crypto import _small
 
 SETTINGS = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 #: Seconds after which a program counts as hung. The first one compiles a kernel.
@@ -201,7 +202,7 @@ def _cramp(patch):
         (limits, "TOTAL", 40),
         (limits, "BACKLOG", 48),
         (staging, "SHARE", 2048),
-        (sharing, "CAPACITY", 3),
+        (_small, "CAPACITY", 3),
         (staged, "INLINE", 512),
         (staged, "RING", 2048),
     ):

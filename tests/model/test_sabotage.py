@@ -22,8 +22,7 @@ from trio_gpu._core.coalescer import Coalescer
 from trio_gpu._core.pool import Pool
 from trio_gpu._core.stream_state import StreamState
 from trio_gpu._native.copies import HostCopy
-from trio_gpu._ops import run, sharing, staged, transfer
-from trio_gpu._ops.call_table import FIRST_ENTRY, CallTable
+from trio_gpu._ops import run, staged, transfer
 from trio_gpu._runtime import allocator, claims, stream, waits
 from trio_gpu._runtime.allocator import Allocator
 from trio_gpu._runtime.bridge import start_thread
@@ -32,6 +31,7 @@ from trio_gpu._runtime.errors import Health
 from trio_gpu._runtime.staging import Staging
 from trio_gpu._runtime.waits import Waits
 from trio_gpu._runtime.workers import Workers
+from trio_gpu.crypto import _small
 
 SABOTAGES = []
 
@@ -278,7 +278,7 @@ def reservation_is_never_given_back(patch):
 
 @noticed_as("wrong values")
 def shared_launch_is_joined_across_other_work(patch):
-    patch.setattr(sharing._Group, "admits", lambda group, buffer, *ranges: True)
+    patch.setattr(_small._Group, "admits", lambda group, call, unsubmitted: True)
 
 
 @noticed_as("wrong values")
@@ -296,7 +296,7 @@ def shared_launch_comes_after_its_download(patch):
 
 @noticed_as("decrypt read wrong values as its verdict")
 def shared_calls_all_get_the_first_reply(patch):
-    wrap(patch, CallTable, "reply", lambda original, table, offset: original(table, FIRST_ENTRY))
+    override(patch, _small, _small.CallTable, "reply", lambda reply, table, index: reply(table, 0))
 
 
 @noticed_as("wrong values")

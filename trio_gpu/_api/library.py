@@ -2,13 +2,14 @@
 
 All device memory that `crypto` touches is marked as secret, so that `gpu.empty` never shows what it
 held. That happens here, as soon as `crypto` gets hold of it and so before any cancellation: the
-caller's arrays come through `device_bytes` or `borrow_each`, and its own from `empty` and `upload`.
+caller's arrays come through `device_bytes` or `borrow_each`, and its own from `empty`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -29,11 +30,10 @@ from .._compilers import cache
 from .._core.blocks import Account
 from .._core.stream_state import Status
 from .._errors import GpuMemoryError
-from .._ops import copy, events, launch, sharing, transfer
+from .._ops import copy, events, joining, launch, transfer
 from .._ops.arguments import wrong_device
-from .._ops.call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
+from .._ops.joining import OpenBuffer
 from .._ops.launch import Call
-from .._ops.sharing import Answer, SharedKernel
 from .._ops.staged import Copies, host_end_of
 from .._runtime.errors import BrokenGpuError, leaving
 from .._runtime.queueing import OpQueue, add_records
@@ -41,13 +41,9 @@ from .._runtime.stream import Stream
 from .context import GpuContext
 
 __all__ = [
-    "ENTRY_BYTES",
-    "FIRST_ENTRY",
-    "PARAMETER_BYTES",
-    "Answer",
     "Call",
+    "OpenBuffer",
     "Reserving",
-    "SharedKernel",
     "WipedOnError",
     "address",
     "borrow_each",
@@ -64,6 +60,7 @@ __all__ = [
     "is_bytes_like",
     "is_on_device",
     "is_ordinary",
+    "join_and_wait",
     "launch_together",
     "max_shared_bytes",
     "memory_limit",
@@ -72,7 +69,6 @@ __all__ = [
     "needs_converting",
     "no_items",
     "pinned_empty",
-    "share",
     "upload",
     "whole_number",
 ]
@@ -194,7 +190,9 @@ async def pinned_empty(gpu: GpuContext, count: int, dtype: DTypeLike) -> host.Ho
 async def _pinned_empty(stream: OpQueue, count: int, dtype: np.dtype[Any]) -> host.HostArray:
     pinned, layout = stream.resources.pinned, layout_of((count,), dtype)
     block = await pinned.take(layout.nbytes, pinned.account)
-    return host.pinned_array(stream.device, block, layout)
+    array = host.pinned_array(stream.device, block, layout)
+    block.defer_free_by(None)  # no user gets it, so only our own work can be using it
+    return array
 
 
 def describe(gpu: GpuContext, value: object) -> tuple[tuple[int, ...], int]:
@@ -321,47 +319,45 @@ class WipedOnError:
                     await stream.enqueue(add_records, zeros)
 
 
-@enable_ki_protection
-async def share(
-    gpu: GpuContext,
-    kernel: SharedKernel,
-    parameters: bytes,
-    source: Any,
-    size: int,
-    target: Any = 0,
-    extra: bytes = b"",
-) -> Answer | None:
-    """Make a small call in a launch that it shares with others, and wait for its reply.
+def join_and_wait(
+    gpu: GpuContext, kind: type[OpenBuffer], call: joining.Joiner[T]
+) -> Awaitable[T] | None:
+    """Make a call in a launch that it shares with others. None if it needs too much room."""
+    stream, account = gpu._queue, gpu._account
+    if not isinstance(stream, Stream) or call.room > stream.staging.most_mirrored:
+        return None
+    if account.parent is not None and (limit := memory_limit(gpu)) and call.room > limit // 8:
+        return None
+    return _join_and_wait(stream, account, kind, call)
 
-    `source` and `target` are flat bytes, and `extra` is a multiple of 16 bytes long. A `target`
-    that is a number asks for so many bytes of output as a new `bytes`, which comes after the reply.
-    Returns None, having done nothing, if the call is not of a kind that can share a launch.
-    """
-    if not isinstance(stream := gpu._queue, Stream):
-        return None
-    if (call := sharing.describe(stream, kernel, parameters, source, size, target, extra)) is None:
-        return None
-    in_reservation = gpu._account.parent is not None
-    if in_reservation and (limit := memory_limit(gpu)) and sharing.room_for(call) > limit // 8:
-        return None
+
+@enable_ki_protection
+async def _join_and_wait(
+    stream: Stream, account: Account, kind: type[OpenBuffer], call: joining.Joiner[T]
+) -> T:
     try:
-        if sharing.is_ordered(call):
-            # Other tasks first queue what their calls depend on, which would else part those calls.
+        if call.is_ordered:
+            # Let other tasks first queue what their calls depend on. Queued between those calls,
+            # it would keep them from sharing a launch.
             stream.announce()
             await checkpoint()
         else:
             await checkpoint_if_cancelled()
         try:
-            place = stream.enqueue_nowait(sharing.join, call, True)
+            stream.enqueue_nowait(joining.join, (kind, call, None), True)
+            blocked = False
         except WouldBlock:
-            place = None
-        place = place or await sharing.wait_and_join(stream, gpu._account, call)
+            blocked = True
+        if blocked:
+            await joining.wait_and_join(stream, account, kind, call)
         await stream.waits.synchronize()
+        return call.collect()
     except BaseException as error:
-        place = None  # or the table and its keys would last for as long as the error is kept
+        traceback.clear_frames(error.__traceback__)  # those of the subclass hold memory too
         await leaving(error, stream.bridge)
         raise
-    return sharing.collect(place, target)
+    finally:
+        call.forget()
 
 
 @enable_ki_protection

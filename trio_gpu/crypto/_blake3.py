@@ -32,6 +32,7 @@ from ._inputs import (
 )
 from ._kernels.blake3 import LEVELS, hash_chunks, hash_parents
 from ._kernels.blake3_nodes import CHUNK_BYTES, IV, KEY_BYTES, KEYED_HASH, NODE_BYTES, ROOT
+from ._kernels.shared import shared_blake3
 from ._launches import Tiling, launch_over, tiling_of
 from ._messages import read_for_digests, read_messages
 from ._pieces import Cost, Plan, spans
@@ -61,6 +62,8 @@ class Mode:
 
 
 _PLAIN = Mode()
+_SHARED = _small.SharedKernel(shared_blake3)
+_IV_BYTES = np.array(IV, "<u4").tobytes()
 
 
 @public_call
@@ -71,8 +74,9 @@ async def blake3(gpu: GpuContext, data: object, *, key: object = None) -> bytes:
     """
     secret = _read_key(key)
     message = data if type(data) is bytes else await read_data(gpu, data)
-    if answer := await _small.blake3(gpu, message, secret):
-        return answer[0]
+    parameters = _small.parameters(secret or _IV_BYTES, KEYED_HASH if secret else 0, 0, 0, 0, b"")
+    if call := _small.share(gpu, _SHARED, parameters, message, len(message)):
+        return (await call)[0]
     message, target = await read_data(gpu, message), np.empty(NODE_BYTES, np.uint8)
     await _hash(gpu, Batch.of(message), target, _mode(secret))
     return target.tobytes()

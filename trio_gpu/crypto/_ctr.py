@@ -22,10 +22,13 @@ from ._inputs import (
     short_bytes,
     size_of,
 )
-from ._kernels import ctr
+from ._kernels import ctr, shared
+from ._kernels.aes import rounds_for
 from ._keys import round_keys
-from ._launches import table_call
+from ._launches import table_call, table_layout
 from ._pieces import Cost, Plan
+
+_SHARED = _small.for_each_layout(shared.shared_aes_ctr)
 
 
 @public_call
@@ -48,14 +51,19 @@ async def aes_ctr(
             f"counter is {counter_size} bytes long, but must be 16: a 12-byte nonce goes first, "
             "as in `nonce + bytes(4)`, which leaves the last four bytes to count the blocks"
         )
-    if type(data) is bytes and out is None:
-        answer = await _small.aes_ctr(gpu, secret, block, data, len(data))
-        if answer is not None:
-            return answer[1]
+    kernel = _SHARED[table_layout(gpu)]
+    parameters = _small.parameters(secret, rounds_for(secret), 0, 0, 0, block)
+    if (
+        type(data) is bytes
+        and out is None
+        and (call := _small.share(gpu, kernel, parameters, data, len(data), len(data)))
+    ):
+        return (await call)[1]
     data = await converted(gpu, data, "data")
     size = size_of(gpu, data, "data")
     source, target, result = await read_data_and_out(gpu, data, out, size)
-    if await _small.aes_ctr(gpu, secret, block, source, target) is not None:
+    if call := _small.share(gpu, kernel, parameters, source, size, target):
+        await call
         return result
     keys, first = round_keys(secret), int.from_bytes(block)
     if not (isinstance(source, np.ndarray) or isinstance(target, np.ndarray)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from itertools import pairwise
 from typing import Any
 
@@ -33,14 +34,17 @@ from ._inputs import (
     refuse_text,
     size_of,
 )
+from ._kernels.aes import rounds_for
 from ._kernels.gcm import TAG_BYTES
-from ._launches import Key
+from ._kernels.shared import shared_aes_gcm
+from ._launches import Key, table_layout
 from ._messages import read_messages
 from ._nonces import check_length, read_nonces
 from ._offsets import Offsets, is_column, is_text_column
 
 #: SP 800-38D, section 5.2.1.1. Beyond it the 32-bit counter would come round again.
 _LONGEST_PLAINTEXT = 2**36 - 32
+_SHARED = _small.for_each_layout(shared_aes_gcm)
 
 
 class InvalidTag(Exception):
@@ -165,14 +169,17 @@ class AESGCM:
         _check_size(size, growth)
         if size + growth < 0:
             raise InvalidTag
-        if all_bytes and out is None:
-            answer = await _small.aes_gcm(gpu, key, nonce, extra, data, size + growth)
-            if answer is not None:
-                return _unless_forged(answer[0][0], answer[1])
+        if (
+            all_bytes
+            and out is None
+            and (call := _share(gpu, key, nonce, extra, data, size + growth))
+        ):
+            reply, result = await call
+            return _unless_forged(reply[0], result)
         source, target, result = await read_data_and_out(gpu, data, out, size + growth)
         inputs = await read_data(gpu, nonce), await read_data(gpu, extra), source
-        if answer := await _small.aes_gcm(gpu, key, *inputs, target):
-            return _unless_forged(answer[0][0], result)
+        if call := _share(gpu, key, *inputs, target):
+            return _unless_forged((await call)[0][0], result)
         nonces, associated, messages = map(Batch.of, inputs)
         forged = np.zeros(1, np.uint8) if growth < 0 else None
         await Job(key, nonces, associated, messages, target, forged).run(gpu)
@@ -236,6 +243,21 @@ class AESGCM:
             return target.reshape((count, widths[0] if widths else 0))
         cost = count * OBJECT_COST + (size if isinstance(target, np.ndarray) else 0)
         return await host_work(gpu, cost, _split, target, messages.offsets, growth)
+
+
+def _share(
+    gpu: GpuContext, key: Key, nonce: Any, associated: Any, source: Any, target: Buffer | int
+) -> Awaitable[tuple[bytes, bytes]] | None:
+    """Decrypts if the target is the shorter. The reply begins with 1 if the message is forged."""
+    sizes, size = (len(nonce), len(associated)), target if isinstance(target, int) else len(target)
+    if max(sizes[1], min(size, len(source))) > _small.MOST_BYTES:
+        return None
+    if not (library.is_ordinary(gpu, nonce) and library.is_ordinary(gpu, associated)):
+        return None
+    extra = b"".join((nonce, bytes(-sizes[0] % 16), associated, bytes(-sizes[1] % 16)))
+    decrypts, kernel = size < len(source), _SHARED[table_layout(gpu)]
+    parameters = _small.parameters(key.secret, rounds_for(key.secret), decrypts, *sizes, b"")
+    return _small.share(gpu, kernel, parameters, source, min(size, len(source)), target, extra)
 
 
 def _check_size(size: int, growth: int) -> None:

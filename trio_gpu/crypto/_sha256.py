@@ -35,6 +35,8 @@ from ._inputs import (
 from ._kernels.sha256 import NO_TAG, hash_ragged, hash_rows
 from ._kernels.sha256_resume import resume_hash
 from ._kernels.sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, INITIAL_STATE
+from ._kernels.sha256_warp import SCHEDULE_BYTES
+from ._kernels.shared import SHA256_WARPS, shared_sha256
 from ._keys import state_after
 from ._launches import THREADS, launch_over
 from ._messages import read_chunks, read_for_digests, read_messages
@@ -70,6 +72,8 @@ class Scheme:
 
 
 PLAIN = Scheme()
+_SHARED = _small.SharedKernel(shared_sha256, SHA256_WARPS, SCHEDULE_BYTES * SHA256_WARPS)
+_INITIAL_BYTES = np.array(INITIAL_STATE, "<u4").tobytes()
 
 
 @public_call
@@ -80,8 +84,8 @@ async def sha256(gpu: GpuContext, data: object) -> bytes:
     so that the call can be cancelled and other tasks get their turn.
     """
     message = data if type(data) is bytes else await read_data(gpu, data)
-    if answer := await _small.sha256(gpu, message):
-        return answer[0]
+    if call := _small.share(gpu, _SHARED, _INITIAL_BYTES, message, len(message)):
+        return (await call)[0]
     message = await read_data(gpu, message)
     warn_if_long(Batch.of(message), _ALTERNATIVES)
     return (await hash_one(gpu, message, PLAIN)).tobytes()

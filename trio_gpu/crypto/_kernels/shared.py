@@ -1,6 +1,6 @@
 """Kernels that serve many small calls in one launch, with a warp for each.
 
-Their first argument is the address of a table, whose layout `_ops/call_table.py` gives. A call's
+Their first argument is the address of a table, whose layout `_call_table.pyx` gives. A call's
 key is in the first 32 bytes of its entry. The reply takes its place, so the key is gone from there
 as soon as the call has been served. Round keys and hash keys are only ever in registers.
 """
@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ..._api.library import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES, cached
+from ..._api.library import cached
+from .._call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
 from .aes import encrypt_block, expand_key, fill_tables
 from .blake3_nodes import hash_in_warp
 from .ctr import KEEP_ALL, counter_of, xor_run

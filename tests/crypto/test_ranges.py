@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from trio_gpu._core.ranges import Ranges
+from trio_gpu.crypto._small import Ranges
 
 
 @pytest.mark.parametrize("seed", range(20))
