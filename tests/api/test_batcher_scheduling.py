@@ -56,7 +56,9 @@ async def decode(batcher, lengths, pause=after_some_rounds):
 async def test_streams_do_not_take_turns(autojump_clock, pause, streams, max_size, concurrency):
     async with open_batcher(Model(), max_size=max_size, concurrency=concurrency) as batcher:
         await decode(batcher, [40] * streams, pause)
-    assert trio.current_time() < 1.03 * 40 * max(streams / max_size, 1) + 7
+    # Taking turns would take 80 s. Who is left out of a full batch depends on Trio's random order.
+    slack = 12 if streams > max_size else 7
+    assert trio.current_time() < 1.03 * 40 * max(streams / max_size, 1) + slack
 
 
 async def test_streams_that_end_are_not_awaited_for_long(autojump_clock):
