@@ -1,10 +1,11 @@
 """`write_file` lets nobody read a file who could not before. The kernel is asked who can."""
 
+import ctypes
 import errno
 import os
 import stat
 import struct
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,12 +35,29 @@ def set_acl(path, kind, **rights):
 
 
 def readers(path):
-    def reads(user, group):
-        command = ["head", "-c1", path.name]
-        options = {"user": user, "group": group, "extra_groups": [], "capture_output": True}
-        return subprocess.run(command, cwd=path.parent, **options).returncode == 0
+    """Each person has a thread, since Linux lets a thread use files as another user and group."""
 
-    return {name for name, ids in PEOPLE.items() if reads(*ids)}
+    def reads(user, group):
+        libc = ctypes.CDLL(None)
+        libc.setfsgid(group)
+        libc.setfsuid(user)
+        if (libc.setfsuid(-1), libc.setfsgid(-1)) != (user, group):
+            raise PermissionError("this process cannot act as another user")
+        try:
+            os.close(os.open(path.name, os.O_RDONLY, dir_fd=folder))
+        except PermissionError:
+            return False
+        return True
+
+    def ask(ids):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(reads, *ids).result()
+
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        return {name for name, ids in PEOPLE.items() if ask(ids)}
+    finally:
+        os.close(folder)
 
 
 @pytest.fixture
@@ -47,12 +65,15 @@ def path(tmp_path):
     """An earlier file that belongs to somebody else."""
     tmp_path.chmod(0o755)
     (path := tmp_path / "file").write_bytes(b"earlier")
+    groups = os.getgroups()
     try:
         os.chown(path, OWNER, GROUP)
         readers(path)
+        os.setgroups([])  # or each person would be in those too
     except OSError:
         pytest.skip("needs to act as other users")
-    return path
+    yield path
+    os.setgroups(groups)
 
 
 async def write(path):
