@@ -32,9 +32,10 @@ run: .venv/run-$(TOOLKIT)
 	$(BIN)/python -m trio_gpu
 
 # With more than six processes, a GPU may run out of channels. ARGS=-n0 runs the tests in one.
+# The tests start many more, which would each compile the same sources if no bytecode were kept.
 test: .venv/dev-$(TOOLKIT)
 	$(BUILD_CORE)
-	$(BIN)/python -m pytest -n auto --maxprocesses=6 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses=6 --dist=worksteal $(ARGS)
 
 # With the core built under AddressSanitizer and UBSan, or under ThreadSanitizer. If ARGS names no
 # tests, the first runs them all, and the second those in THREADED.

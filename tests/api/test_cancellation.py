@@ -182,6 +182,7 @@ async def test_opening_is_a_checkpoint(gpu_device):
     assert scope.cancelled_caught
 
 
+@pytest.mark.quick_starts
 def test_a_kernel_runs_far_past_its_deadline(gpu_device):
     run_program("runaway.py", gpu_device)
 

@@ -102,6 +102,7 @@ async def test_a_context_refuses_another_threads_loop_and_goes_on(gpu):
     await small_job(gpu)
 
 
+@pytest.mark.quick_starts
 def test_a_run_that_is_torn_down_leaves_the_device_usable(gpu_device):
     run_program("torn_run.py", gpu_device)
 
@@ -138,9 +139,11 @@ async def test_a_task_that_launches_without_pause_starves_nobody(gpu):
     assert (await gpu.to_host(array))[0] == launched > 0
 
 
+@pytest.mark.quick_starts
 def test_the_process_forks_after_the_device_was_opened(gpu_device):
     run_program("forked.py", gpu_device)
 
 
+@pytest.mark.quick_starts
 def test_the_process_has_one_core(gpu_device):
     run_program("one_core.py", gpu_device)

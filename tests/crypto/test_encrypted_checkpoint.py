@@ -276,6 +276,7 @@ def seal_with_signal(device, folder, name, ignored):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.quick_starts
 def test_a_signal_leaves_no_file(gpu_device, tmp_path, name):
     result = seal_with_signal(gpu_device, tmp_path, name, ignored=False)
     assert (result.returncode, result.stderr.splitlines()[-1:]) == (130, ["interrupted"])
@@ -283,12 +284,14 @@ def test_a_signal_leaves_no_file(gpu_device, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@pytest.mark.quick_starts
 def test_an_ignored_signal_stays_ignored(gpu_device, tmp_path, name):
     result = seal_with_signal(gpu_device, tmp_path, name, ignored=True)
     assert result.returncode == 0, result.stderr
     assert cobblestone.unseal((tmp_path / "sealed").read_bytes(), KEY, b"") == KEY
 
 
+@pytest.mark.quick_starts
 def test_the_command_line(gpu_device, tmp_path):
     def run(*args):
         command = [sys.executable, SCRIPT, *args]

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.fork_server import MODELS
 
 from benchmarks import ciphers, sizes, small_jobs
 from benchmarks.__main__ import GROUPS
@@ -24,7 +25,12 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("group", GROUPS)
+def with_its_imports(group):
+    modules = MODELS if group == "replicas" or "torch" in NEEDS.get(group, ()) else ()
+    return pytest.param(group, marks=pytest.mark.quick_starts(*modules))
+
+
+@pytest.mark.parametrize("group", [with_its_imports(group) for group in GROUPS])
 def test_a_group_fills_the_table_and_the_file(gpu_device, tmp_path, group):
     if gpu_device != "cpu":
         pytest.skip("on a GPU, run the benchmarks themselves")

@@ -43,6 +43,7 @@ def for_asyncio(source):
 
 
 @pytest.mark.parametrize(("source", "packages"), list(blocks()))
+@pytest.mark.quick_starts
 def test_block(source, packages, gpu_device, tmp_path, monkeypatch):
     for package in packages:
         pytest.importorskip(package)

@@ -22,6 +22,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.common import HANG, environment
+from support.fork_server import MODELS, is_server
 from support.portals import run_in, until
 
 httpx = pytest.importorskip("httpx")
@@ -30,6 +31,8 @@ transformers = pytest.importorskip("transformers")
 example = pytest.importorskip("examples.embedding_server")
 minilm = pytest.importorskip("benchmarks.minilm")
 metrics_parser = pytest.importorskip("prometheus_client.parser")
+
+pytestmark = pytest.mark.quick_starts(*MODELS)
 
 #: A replica's start imports PyTorch and transformers.
 START = 240
@@ -120,9 +123,13 @@ def wait_for_health(client, status):
     return response.json()
 
 
+def children_of(pid):
+    return [child for child in psutil.Process(pid).children() if not is_server(child.pid)]
+
+
 def kill_replicas(pid):
     """The spare goes too, so a restart has to wait for its imports."""
-    for child in reversed(psutil.Process(pid).children()):
+    for child in reversed(children_of(pid)):
         child.kill()
 
 
@@ -137,7 +144,7 @@ def test_the_real_model_under_uvicorns_own_command(gpu_device):
         for place, text in enumerate(texts):
             while answers[place].status_code == 503:  # the default deadline, on a busy machine
                 (answers[place],) = ask_all(client, [text])
-        children = psutil.Process(process.pid).children()
+        children = children_of(process.pid)
         process.send_signal(signal.SIGINT)
         assert process.wait(HANG) == 0
         assert "Traceback" not in client.log.result(HANG)

@@ -50,6 +50,7 @@ def test_two_tasks(capsys):
     assert "checkpoints: 2\nreal syncs: 1\nBoth programs" in capsys.readouterr().out
 
 
+@pytest.mark.quick_starts
 def test_two_tasks_says_that_it_needs_a_gpu():
     result = run_script("two_tasks", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
@@ -120,6 +121,7 @@ async def test_the_solver_finds_a_known_solution_or_gives_up(gpu):
         await solve(gpu, plate, most_replays=1)
 
 
+@pytest.mark.quick_starts
 def test_dask_fingerprints(tmp_path):
     pytest.importorskip("dask.distributed")
     (tmp_path / "inner").mkdir()
@@ -133,6 +135,7 @@ def test_dask_fingerprints(tmp_path):
     ]
 
 
+@pytest.mark.quick_starts
 def test_dask_fingerprints_of_awkward_names_and_links(tmp_path):
     pytest.importorskip("dask.distributed")
     folder, elsewhere = tmp_path / "folder", tmp_path / "elsewhere"

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 from support.common import HANG, environment
+from support.fork_server import MODELS
 from support.portals import run_in, settle, until
 
 torch = pytest.importorskip("torch")
@@ -191,6 +192,7 @@ async def break_the_device():
 """
 
 
+@pytest.mark.quick_starts(*MODELS)
 def test_after_a_fault_the_health_check_fails_and_the_process_ends(folder, tmp_path):
     (tmp_path / "breakable.py").write_text(BREAKABLE)
     with socket.create_server(("127.0.0.1", 0)) as listener:

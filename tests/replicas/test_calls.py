@@ -25,6 +25,8 @@ from trio_gpu._replicas.channel import SMALL
 from .setups import echo, record, run_anything, throw, wait_at, whereabouts
 from .watching import Attempt, lines, shared_files, until
 
+pytestmark = pytest.mark.quick_starts
+
 
 class Quota(Exception):
     def __init__(self, user, *, limit):

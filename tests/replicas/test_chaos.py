@@ -22,6 +22,8 @@ from trio_gpu import LostReplicaError, open_replicas
 from .setups import die, echo, record
 from .watching import children, lines, until
 
+pytestmark = pytest.mark.quick_starts
+
 LONG = os.environ.get("TRIO_GPU_LONG_TESTS") == "1"
 CALLS, CLIENTS, MISHAPS, KILLS = (2000, 12, 6, 3) if LONG else (600, 12, 3, 2)
 SIZES = (1, 1, 1, 1, 20_000, 100_000)

@@ -17,6 +17,8 @@ from . import on_stand_in
 from .setups import die, echo, model, run_anything, wait_at, whereabouts
 from .watching import Attempt, Gate, children, until
 
+pytestmark = pytest.mark.quick_starts
+
 UUIDS = ["GPU-8932f937-d72c-4106-c12f-20bd9faed9f6", "MIG-c6d4f1ef-42e4-5de3-91c7-45d71c87eb3f"]
 
 

@@ -10,6 +10,8 @@ import trio_gpu
 from .setups import die, echo, hang_with_the_gil, record, run_anything, throw
 from .watching import is_alive, lines
 
+pytestmark = pytest.mark.quick_starts
+
 
 async def use(gate, log, timeout):
     async with trio_gpu.open_replicas(run_anything, devices=["cpu"], kill_after=0) as replicas:

@@ -53,7 +53,10 @@ def start(*arguments):
     )
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+# One case has replicas that start in the ordinary way.
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.quick_starts)]
+)
 def test_ctrl_c_reaches_only_the_parent_and_nothing_outlives_it(tmp_path, ending):
     (tmp_path / "program.py").write_text(PROGRAM + GUARDED)
     with start(tmp_path / "program.py") as program:
@@ -70,6 +73,7 @@ def test_ctrl_c_reaches_only_the_parent_and_nothing_outlives_it(tmp_path, ending
             program.kill()
 
 
+@pytest.mark.quick_starts
 def test_a_script_with_no_guard_is_told_so(tmp_path):
     ending = "try:\n    trio.run(main)\nexcept RuntimeError as error:\n    print(error)"
     (tmp_path / "program.py").write_text(PROGRAM + ending)

@@ -19,6 +19,8 @@ from . import setups
 from .setups import die, echo, hang_with_the_gil, record, run_anything, wait_at
 from .watching import Attempt, Gate, children, is_alive, lines, until
 
+pytestmark = pytest.mark.quick_starts
+
 CPU = ["cpu"]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import trio
 from support.common import HANG
+from support.fork_server import is_server
 
 
 async def until(condition):
@@ -36,7 +37,8 @@ strangers = set()
 def children(parent=None):
     """Zombies too."""
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return {pid for pid in pids if int(_status(pid)[1]) == (parent or os.getpid())} - strangers
+    found = (pid for pid in pids if int(_status(pid)[1]) == (parent or os.getpid()))
+    return {pid for pid in found if not is_server(pid)} - strangers
 
 
 def shared_files():

@@ -95,5 +95,6 @@ async def test_a_fault_ends_a_wait_whose_notification_never_comes(monkeypatch):
                 inject_fault(gpu)
 
 
+@pytest.mark.quick_starts
 def test_a_pending_notification_deadlocks_no_load_no_free_and_no_exit(gpu_device):
     run_program("pending_notification.py", gpu_device)

@@ -82,6 +82,7 @@ async def test_one_executor_for_several_tests(shared, turn):
 
 
 @pytest.mark.parametrize("options", ["--asyncio-mode=strict", "--asyncio-mode=auto -p no:trio"])
+@pytest.mark.quick_starts
 def test_the_plugin_with_pytest_asyncio(pytester, options):
     pytest.importorskip("pytest_asyncio")
     pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
@@ -119,6 +120,7 @@ async def test_it(gpu):
 """
 
 
+@pytest.mark.quick_starts
 def test_a_conftest_that_defers_signatures_lets_a_module_declare_them(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makeini("[pytest]\ntrio_mode = true")
@@ -162,6 +164,7 @@ trio.run(main)
 
 
 @pytest.mark.skipif(not find_spec("numba_cuda_mlir"), reason="needs numba-cuda-mlir")
+@pytest.mark.quick_starts
 def test_numba_cuda_mlir_is_deferred_once_the_user_imports_it(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = pytester.runpython(pytester.makepyfile(DECLARED_FOR_MLIR))
