@@ -15,7 +15,6 @@ from trio_gpu.crypto._kernels import (
     gcm,
     repeats,
     sha256,
-    sha256_resume,
     shared,
     tables,
 )
@@ -43,7 +42,7 @@ ARGUMENTS = {
     sha256.hash_rows: (_BYTES, 0, True, _BYTES, _STATE, 0, 0),
     sha256.hash_ragged: (_BYTES, _OFFSETS, _WORDS.view(np.uint32), _BYTES, _STATE, 0),
     sha256.hash_level: (_BYTES, _BYTES, _STATE),
-    sha256_resume.resume_hash: (_BYTES, True, _BYTES, 0),
+    sha256.resume_hash: (_BYTES, True, _BYTES, 0),
     blake3.hash_chunks: (_BYTES, _OFFSETS, 0, _EXTENTS, _TILING, _STATE, 0, _BYTES, _BYTES),
     blake3.hash_parents: (_BYTES, _TILING, _EXTENTS, _TILING, _STATE, 0, _BYTES, _BYTES),
     shared.shared_sha256: (0,),

@@ -6,7 +6,7 @@ from blake3 import blake3
 from numba import cuda
 from support.ptx import to_ptx
 
-from trio_gpu.crypto._kernels.blake3_nodes import IV, KEYED_HASH, WARP_BYTES, hash_in_warp
+from trio_gpu.crypto._kernels.blake3 import IV, KEYED_HASH, WARP_BYTES, hash_in_warp
 
 from .hashing import noise
 

@@ -92,7 +92,7 @@ async def test_what_is_no_column_of_messages(gpu):
 
 def test_pyarrow_is_not_imported():
     program = (
-        "import sys; from trio_gpu.crypto import _offsets\n"
-        "assert not _offsets.is_column(b'') and 'pyarrow' not in sys.modules"
+        "import sys; from trio_gpu.crypto import _messages\n"
+        "assert not _messages.is_column(b'') and 'pyarrow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], env=environment(), check=True)

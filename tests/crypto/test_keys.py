@@ -6,7 +6,7 @@ import pytest
 
 from trio_gpu.crypto import _keys
 from trio_gpu.crypto._kernels import aes
-from trio_gpu.crypto._kernels.sha256_rounds import INITIAL_STATE, compress
+from trio_gpu.crypto._kernels.sha256 import INITIAL_STATE, compress
 
 from .hashing import noise
 

@@ -28,14 +28,15 @@ from ._inputs import (
 from ._kernels.gather import LANES, TILE_BITS, gather
 from ._launches import launch_over, tiling_of
 
-#: Python objects handled in one call, which holds the GIL throughout.
+#: The most Python objects that we give to one built-in call, since that holds the GIL throughout.
 OBJECTS_AT_ONCE = 4096
 #: The most arrays in one table of addresses, so that making it does not hold up the loop.
 ARRAYS_AT_ONCE = 1 << 13
-#: A host item of this size is sooner uploaded by itself than joined to its neighbours first.
+#: From this size on, uploading a host item by itself is quicker than joining it to its neighbours.
 ALONE_BYTES = 1 << 20
-#: Up to so many, a copy for each item is sooner queued than a table and a launch.
+#: For this few device arrays, a copy for each is quicker than a table and a launch.
 _FEW_COPIES = 4
+#: Larger arrays have segments of their own in the pool, so rounding them up would gain nothing.
 _MOST_ROUNDED = 32 << 20
 _HOST_TYPES = frozenset((bytes, np.ndarray))
 
@@ -49,12 +50,12 @@ class Batch:
     data: Any
     count: int
     nbytes: int
-    #: No message is longer.
+    #: No message is longer than this.
     longest: int
     #: Where each would start if they lay end to end, and then `nbytes`. This is our own checked
     #: copy. None means that each has `longest` bytes, except that the last may be short.
     offsets: Any = None
-    #: Whether all of the data is.
+    #: Whether all of the data is on the host.
     on_host: bool = False
 
     @classmethod
@@ -82,7 +83,7 @@ class Batch:
 
     @property
     def needs_copying(self) -> bool:
-        """Whether it takes device memory to have the messages there end to end."""
+        """Whether the messages must be copied before a kernel finds them end to end."""
         return type(self.data) is not DeviceArray
 
     def start(self, index: int) -> int:
@@ -125,9 +126,9 @@ class Batch:
 
 
 def cut(count: int, most: int, limits: Sequence[tuple[Batch, int]]) -> Iterator[slice]:
-    """Runs of at most `most` of `count` messages, with at most so many bytes of each batch.
+    """Cut `count` messages into runs of at most `most`.
 
-    A message that is longer than that goes alone.
+    `limits` gives the most bytes that a run may have of each batch. A longer message goes alone.
     """
     first = 0
     while first < count:
@@ -177,7 +178,7 @@ def _addresses(arrays: Sequence[DeviceArray]) -> NDArray[np.int64]:
 async def upload_table(
     gpu: GpuContext, arrays: Sequence[DeviceArray], offsets: Any, origin: DeviceArray
 ) -> tuple[DeviceArray, DeviceArray]:
-    """Where the arrays start, counted from `origin`, and their offsets. One copy takes both up."""
+    """Upload, in one copy, the arrays' addresses relative to `origin`, and their offsets."""
     starts = _addresses(arrays) - library.address(origin)
     table = await copy_on_device(gpu, np.concatenate([starts, offsets]))
     return table[: len(arrays)], table[len(arrays) :]
@@ -222,8 +223,8 @@ async def _join_on_host(gpu: GpuContext, batch: Batch) -> HostBytes:
 
 
 async def _join_on_device(gpu: GpuContext, batch: Batch) -> DeviceArray:
-    # Pieces of a list vary in size. The pool reuses memory of one size at once, but has to zero it
-    # before it can serve another size, which would hold up every lane.
+    # The pieces of a list vary in size. The pool reuses secret memory at once for an array of the
+    # same size, but must zero it first for any other, which would hold up every lane. So we round.
     room = batch.nbytes
     if ALONE_BYTES < room < _MOST_ROUNDED and library.memory_limit(gpu) is None:
         room = 1 << (room - 1).bit_length()

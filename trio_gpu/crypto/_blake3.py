@@ -30,8 +30,17 @@ from ._inputs import (
     read_data,
     read_key,
 )
-from ._kernels.blake3 import LEVELS, hash_chunks, hash_parents
-from ._kernels.blake3_nodes import CHUNK_BYTES, IV, KEY_BYTES, KEYED_HASH, NODE_BYTES, ROOT
+from ._kernels.blake3 import (
+    CHUNK_BYTES,
+    IV,
+    KEY_BYTES,
+    KEYED_HASH,
+    LEVELS,
+    NODE_BYTES,
+    ROOT,
+    hash_chunks,
+    hash_parents,
+)
 from ._kernels.shared import shared_blake3
 from ._launches import Tiling, launch_over, tiling_of
 from ._messages import read_for_digests, read_messages
@@ -41,7 +50,7 @@ from ._pieces import Cost, Plan, spans
 HOST_PIECE_BYTES, DEVICE_PIECE_BYTES = 32 << 20, 4 << 30
 #: The nodes of all levels take less than this fraction of the data.
 _DATA_PER_NODES = 16
-#: The most that a message needs beside: its digest, its places in the table, and spare nodes.
+#: What a message needs besides that: its digest, its entries in the table, and spare nodes.
 _BYTES_PER_MESSAGE = 128
 _MOST_MESSAGES = 1 << 21
 _CHUNK_BITS = CHUNK_BYTES.bit_length() - 1
@@ -49,7 +58,7 @@ _CHUNK_BITS = CHUNK_BYTES.bit_length() - 1
 
 @dataclass(frozen=True, repr=False)
 class Mode:
-    """What the kernels need beside the bytes. As parameters, it never lies in pooled memory."""
+    """The key and the flags. They are kernel parameters, and so never lie in pooled memory."""
 
     key: tuple[np.uint32, ...] = tuple(map(np.uint32, IV))
     flags: int = ROOT
@@ -169,11 +178,12 @@ def _power_of_two(most: int, least: int) -> int:
 async def _queue_subtree(
     gpu: GpuContext, data: Buffer, value: DeviceArray, mode: Mode, plan: Plan
 ) -> None:
-    """Have `value` be the node above `data`, for the work that `gpu` is given afterwards."""
+    """Queue the work that puts the root of `data`'s subtree into `value`."""
     size = piece_size = _power_of_two(plan.size, CHUNK_BYTES)
     if data.size <= size:
         return await queue_batch(gpu, Batch.of(data), value, mode)
-    # Under a tight limit even a node for each piece is too much, and the parts are cut up again.
+    # Under a tight limit there is no room even for one node for each piece. Then we cut the data
+    # into fewer, larger subtrees, and each of those is cut up in turn.
     most = _power_of_two(plan.memory_for_bytes(size) // (4 * NODE_BYTES), 4)
     while data.size > size * most:
         size *= most
@@ -198,7 +208,7 @@ async def _queue_subtree(
 
 
 def _tilings(count: int, longest: int, total: int, bits: int) -> list[Tiling]:
-    """One for each launch, up to tiles that hold whole messages."""
+    """A tiling for each launch. The tiles grow until one holds a whole message."""
     tilings = [tiling_of(count, longest, total, bits)]
     while longest > 1 << bits:
         bits += LEVELS
@@ -214,7 +224,7 @@ def _climb(
     spare: DeviceArray,
     digests: DeviceArray,
 ) -> list[Call]:
-    """The launches above the nodes of the first tiling. The two arrays of nodes take turns."""
+    """The launches for all but the first tiling. `below` and `spare` swap after each."""
     calls = []
     for lower, tiling in pairwise(tilings):
         args = below, lower.argument, extents, tiling.argument, mode.key, mode.flags, spare, digests
@@ -251,7 +261,7 @@ async def queue_batch(gpu: GpuContext, batch: Batch, digests: DeviceArray, mode:
     args = data, starts, mode.first_chunk, extents, tilings[0].argument, mode.key, mode.flags
     chunks = launch_over(tilings[0].numbers, hash_chunks, *args, nodes, digests)
     await launch_together(gpu, chunks, reading=arrays)
-    # The chunks are nearly all of the work, so the device has them while we prepare the rest.
+    # The chunks are nearly all of the work. Queued first, they run while we prepare the rest.
     if lowest:
         async with WipedOnError(gpu, nodes):
             await launch_together(gpu, *_climb(tilings, extents, mode, nodes, spare, digests))

@@ -64,7 +64,7 @@ from ._pieces import UNLIMITED, Plan, spans
 
 #: The most bookkeeping for a chunk: its nonce, offset, secrets and verdict.
 _BYTES_PER_CHUNK = 64
-#: A piece in place on the device is this long, so that its kernels outlast its Python.
+#: The size of a piece for work in place on the device. Its kernels take longer than its Python.
 _IN_PLACE_BYTES = 256 << 20
 #: The size of what `fail_together` reports.
 _VERDICT_BYTES = 8
@@ -192,7 +192,7 @@ class _Job(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Some neighbouring chunks, which are the messages of a plan."""
+    """Some neighbouring chunks, and the plan that cuts them into pieces."""
 
     chunks: range
     plan: Plan
@@ -244,7 +244,7 @@ async def _decrypt(gpu: GpuContext, job: _Job) -> int | None:
         return None
     runs = _runs(gpu, job)
     if several := len(runs) > 1 or len(job.chunks) > runs[0].plan.most_messages:
-        # Checking writes nothing, so only the source's home limits these pieces.
+        # Checking writes nothing, so its pieces need room only if the source is on the host.
         copied = _pieces.PIECE_BYTES if isinstance(job.source, np.ndarray) else None
         await until_forged(_run(gpu, job.chunks, copied), _check_piece, False)
     for run in runs:

@@ -13,9 +13,9 @@ import struct
 
 import numpy as np
 
+from ._inputs import Key
 from ._kernels.cobblestone import CHUNK_BYTES, NONCE_BYTES
 from ._kernels.gcm import TAG_BYTES
-from ._launches import Key
 
 SALT_BYTES = 24
 COMMITMENT_BYTES = 32

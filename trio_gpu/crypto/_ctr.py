@@ -23,7 +23,6 @@ from ._inputs import (
     size_of,
 )
 from ._kernels import ctr, shared
-from ._kernels.aes import rounds_for
 from ._keys import round_keys
 from ._launches import table_call, table_layout
 from ._pieces import Cost, Plan
@@ -52,7 +51,7 @@ async def aes_ctr(
             "as in `nonce + bytes(4)`, which leaves the last four bytes to count the blocks"
         )
     kernel = _SHARED[table_layout(gpu)]
-    parameters = _small.parameters(secret, rounds_for(secret), 0, 0, 0, block)
+    parameters = _small.parameters(secret, len(secret) // 4 + 6, 0, 0, 0, block)
     if (
         type(data) is bytes
         and out is None
@@ -67,7 +66,7 @@ async def aes_ctr(
         return result
     keys, first = round_keys(secret), int.from_bytes(block)
     if not (isinstance(source, np.ndarray) or isinstance(target, np.ndarray)):
-        await _xor(gpu, keys, first, source, target)  # it needs no memory, and so no pieces
+        await _xor(gpu, keys, first, source, target)  # it takes no memory, so it goes whole
         await gpu.synchronize()
         return result
 

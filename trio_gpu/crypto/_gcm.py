@@ -18,6 +18,7 @@ from ._inputs import (
     INLINE_BYTES,
     OBJECT_COST,
     Buffer,
+    Key,
     check_rows,
     checked_out,
     converted,
@@ -34,13 +35,11 @@ from ._inputs import (
     refuse_text,
     size_of,
 )
-from ._kernels.aes import rounds_for
 from ._kernels.gcm import TAG_BYTES
 from ._kernels.shared import shared_aes_gcm
-from ._launches import Key, table_layout
-from ._messages import read_messages
+from ._launches import table_layout
+from ._messages import Offsets, is_column, is_text_column, read_messages
 from ._nonces import check_length, read_nonces
-from ._offsets import Offsets, is_column, is_text_column
 
 #: SP 800-38D, section 5.2.1.1. Beyond it the 32-bit counter would come round again.
 _LONGEST_PLAINTEXT = 2**36 - 32
@@ -225,7 +224,7 @@ class AESGCM:
             for batch in messages, nonces, associated:
                 await keep_apart(gpu, batch, target, "the batch that is being read")
         if cut_short.size:
-            # They have failed already, but the caller is to learn about the others too.
+            # These have failed already, but `InvalidTag` must list any others that fail too.
             items = await host_work(gpu, count * OBJECT_COST, _with_bare_tags, messages)
             messages = await read_messages(gpu, items)
         forged = await host_scratch(gpu, count, np.uint8) if growth < 0 else None
@@ -256,7 +255,7 @@ def _share(
         return None
     extra = b"".join((nonce, bytes(-sizes[0] % 16), associated, bytes(-sizes[1] % 16)))
     decrypts, kernel = size < len(source), _SHARED[table_layout(gpu)]
-    parameters = _small.parameters(key.secret, rounds_for(key.secret), decrypts, *sizes, b"")
+    parameters = _small.parameters(key.secret, key.rounds, decrypts, *sizes, b"")
     return _small.share(gpu, kernel, parameters, source, min(size, len(source)), target, extra)
 
 
@@ -298,9 +297,9 @@ async def _counted(
 
 
 def _result_sizes(messages: Batch, growth: int) -> tuple[int, list[int], NDArray[np.intp]]:
-    """The size of all results, the least and greatest, and the messages too short for a tag.
+    """Returns the results' total size, their least and greatest size, and the messages cut short.
 
-    Those have no result, and it is an `InvalidTag` that refuses them.
+    A message is cut short if it has no room for a tag. It has no result, and is an `InvalidTag`.
     """
     if messages.offsets is None:
         width, count = messages.longest + growth, messages.count
@@ -313,7 +312,7 @@ def _result_sizes(messages: Batch, growth: int) -> tuple[int, list[int], NDArray
 
 
 def _with_bare_tags(messages: Batch) -> list[Any]:
-    """The messages, with the tag of an empty one in place of each that is shorter than that."""
+    """The messages, with 16 zeros in place of each that is too short to hold a tag."""
     data, bounds = messages.data, list(pairwise(messages.offsets.data))
     items = data if messages.is_list else [data[start:stop] for start, stop in bounds]
     return [

@@ -20,6 +20,7 @@ from ._inputs import (
     INLINE_BYTES,
     Buffer,
     HostBytes,
+    Key,
     clear,
     copy_on_device,
     deliver,
@@ -29,25 +30,25 @@ from ._inputs import (
 from ._kernels import gcm
 from ._kernels.ctr import GROUP_BYTES
 from ._kernels.gcm import TAG_BYTES
-from ._launches import Key, launch_over, table_call
+from ._launches import launch_over, table_call
 from ._pieces import UNLIMITED, Cost, Plan
 
-#: So many strings, none of them over so many bytes, are hashed with a thread each.
+#: With at least `MANY_STRINGS`, none longer than `SHORT_STRING`, each is hashed by one thread.
 MANY_STRINGS, SHORT_STRING = 4096, 2048
 #: The memory for a piece's hash key, and for rounding up its small arrays.
 BYTES_PER_PIECE = gcm.secrets_size(0) + 1024
 #: The most bookkeeping for a message: its nonce, tag, offsets and secrets.
 _BYTES_PER_MESSAGE = 256
 _MOST_HOST_MESSAGES = 1 << 20
-#: To `Launches`, any number of empty strings.
+#: Stands for an empty string for each message, however many there are.
 NOTHING = Batch.sizes(1, 0)
 
 
 class Launches:
     """Describes the launches for `count` messages, and queues none.
 
-    Its batches have been `uploaded`, and `plain` gives just the sizes of the plaintexts. Whoever
-    queues `begin` must see that `wipe` follows.
+    The batches that its methods take must have been `uploaded`. `plain` gives only the sizes of the
+    plaintexts. Whoever queues `begin` must make sure that `wipe` follows.
     """
 
     def __init__(self, gpu: GpuContext, key: Key, count: int, memory: DeviceArray) -> None:
@@ -93,7 +94,7 @@ class Launches:
         return table_call(self._gpu, gcm.gctr, warps, *args, *data, forged)
 
     def ghash(self, data: DeviceArray, strings: Batch, following: Batch, gap: int = 0) -> Call:
-        """Add each of the strings to its tag, where `following` is still to come after it."""
+        """Add each string to its message's tag. `following` is what the tag covers after it."""
         kernel, warps = gcm.ghash, strings.nbytes // 16 // gcm.GHASH_ROOM + self._count
         if self._count >= MANY_STRINGS and strings.longest <= SHORT_STRING:
             kernel, warps = gcm.ghash_short, -(-self._count // 32)
@@ -101,7 +102,7 @@ class Launches:
         return self._multiplying(kernel, warps, *args)
 
     def tags(self, sealed: DeviceArray, plain: Batch, forged: DeviceArray | None = None) -> Call:
-        """Write the tags into `sealed`; or with `forged`, note there which of its own differ."""
+        """Write the tags into `sealed`. Given `forged`, compare them instead, and mark failures."""
         args = self.memory, self._count, sealed, self._extents(plain)
         if forged is None:
             return launch_over(self._count, gcm.write_tags, *args)
@@ -192,7 +193,7 @@ class Job(NamedTuple):
 
 
 async def _at_once(whole: Job, gpu: GpuContext, span: slice) -> None:
-    """Queue all launches as one, so that no cancellation can part them from the wipe."""
+    """One piece. Its launches are queued together, so no cancellation can leave out the wipe."""
     job = whole.part(span)
     launches = await Launches.allocate(gpu, job.key, job.messages.count)
     nonces = await uploaded(gpu, job.nonces)

@@ -13,6 +13,7 @@ from trio.lowlevel import in_trio_task
 
 from .. import DeviceArray, GpuContext
 from .._api import library
+from ._keys import round_keys
 
 T = TypeVar("T")
 AsyncFn = TypeVar("AsyncFn", bound=Callable[..., Awaitable[Any]])
@@ -58,7 +59,7 @@ async def host_work(gpu: GpuContext, nbytes: int, fn: Callable[..., T], *args: A
 
 
 def _with_own_layout(obj: Any) -> object:
-    """A buffer of numbers as an array of them. As plain bytes it would lose its rows and values."""
+    """View a buffer of numbers as an array. Read as plain bytes, it would lose its shape."""
     if isinstance(obj, (np.ndarray, bytes, bytearray, np.generic)) or not library.is_bytes_like(
         obj
     ):
@@ -75,7 +76,7 @@ def host_view(obj: object, name: str) -> NDArray[Any]:
 
 
 def refuse_text(obj: object, name: str, otherwise: str = "") -> None:
-    """For keys, nonces and counters. Encoding their hex would give others, often of valid size."""
+    """Refuse a key, nonce or counter that is a str. Encoded, hex is a wrong key of a valid size."""
     if isinstance(obj, str):
         raise TypeError(
             f"{name} is a str, and must be bytes: pass `bytes.fromhex(s)` if it is hex, or "
@@ -90,6 +91,20 @@ def short_bytes(obj: object, name: str, most: int, otherwise: str = "") -> tuple
     refuse_text(obj, name, otherwise)
     array = host_view(obj, name)
     return array.tobytes() if array.nbytes <= most else b"", array.nbytes
+
+
+class Key:
+    """An AES key. A shared launch takes it as it is, and any other takes it expanded.
+
+    Pass this about rather than its bytes, which a report of a traceback's locals would show.
+    """
+
+    def __init__(self, secret: bytes) -> None:
+        self.secret, self.rounds = secret, len(secret) // 4 + 6
+
+    @functools.cached_property
+    def arguments(self) -> tuple[Any, int]:
+        return round_keys(self.secret)
 
 
 def read_key(key: object, algorithm: str, *sizes: int) -> bytes:
@@ -117,7 +132,7 @@ async def converted(gpu: GpuContext, obj: object, name: str) -> object:
 
 
 async def checked_out(gpu: GpuContext, out: object) -> object:
-    """What to give `read_out`: an array over `out` if it is on the host. Queues nothing."""
+    """Refuse a bad `out` before anything is queued. Returns `read_out`'s `place`."""
     if out is None or library.is_on_device(gpu, out):
         return out
     if library.needs_converting(out):
@@ -143,7 +158,7 @@ def layout(gpu: GpuContext, obj: object, name: str) -> tuple[tuple[int, ...], in
 
 
 def check_rows(gpu: GpuContext, out: object, width: int, item: str) -> None:
-    """Results go end to end, so in rows of another width they would not be where they seem."""
+    """Results are written end to end, so refuse a 2-D `out` whose rows have another width."""
     shape, itemsize = layout(gpu, out, "out")
     if len(shape) == 2 and shape[1] * itemsize != width:
         raise ValueError(f"out has rows of {shape[1] * itemsize} bytes, but {item} has {width}")
@@ -200,7 +215,7 @@ async def read_out(gpu: GpuContext, out: object, place: object, nbytes: int) -> 
 async def read_data_and_out(
     gpu: GpuContext, data: object, out: object, nbytes: int
 ) -> tuple[Buffer, Buffer, Any]:
-    """The bytes of `data`, where `nbytes` of result go, and what the caller gets once they have."""
+    """Returns the bytes of `data`, the target for `nbytes` of result, and the call's result."""
     if out is not None:
         target, result = await read_out(gpu, out, await checked_out(gpu, out), nbytes)
         source = await read_data(gpu, data)
@@ -248,7 +263,7 @@ def new_bytes(nbytes: int) -> tuple[bytes, HostBytes]:
 
 
 async def host_scratch(gpu: GpuContext, count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """An array of our own that will cross the link. A large one is pinned, to go directly."""
+    """A host array for our own copies to or from the device. A large one is pinned."""
     if count * np.dtype(dtype).itemsize > _MOST_UNPINNED:
         return await library.pinned_empty(gpu, count, dtype)
     return np.empty(count, dtype)
@@ -269,7 +284,7 @@ async def on_device(gpu: GpuContext, buffer: Buffer) -> DeviceArray:
 
 
 async def output_for(gpu: GpuContext, target: Buffer, alignment: int = 1) -> DeviceArray:
-    """The target itself if a kernel can write it, else room from which to `deliver` to it."""
+    """The target itself if a kernel can write it. Otherwise a new array, to `deliver` later."""
     if isinstance(target, np.ndarray) or library.address(target) % alignment:
         return await library.empty(gpu, target.size)
     return target
@@ -286,7 +301,7 @@ async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:
 
 
 async def _wait_if_pinned(gpu: GpuContext, buffer: Buffer) -> None:
-    """The host is about to touch it, and must not overtake the copies that are queued."""
+    """Before the host touches pinned memory, wait for the queued copies that may use it."""
     if not library.is_ordinary(gpu, buffer):
         await gpu.synchronize()
 

@@ -10,7 +10,7 @@ from libc.stdint cimport uint32_t
 
 import numpy
 
-from ._kernels import aes, sha256_rounds
+from ._kernels import aes, sha256
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -22,7 +22,7 @@ np.import_array()
 cdef np.dtype WORD = numpy.dtype(numpy.uint32)
 cdef bytes sbox = aes.SBOX
 cdef int last_round = aes.LAST
-cdef uint32_t[64] round_constants = sha256_rounds.K
+cdef uint32_t[64] round_constants = sha256.K
 
 
 cdef inline uint32_t rotr(uint32_t word, int bits) noexcept:
@@ -75,7 +75,7 @@ def state_after(bytes block not None):
     if len(block) != 64:
         raise ValueError("a block of SHA-256 is 64 bytes long")
     cdef uint32_t[64] w
-    cdef uint32_t[8] state = sha256_rounds.INITIAL_STATE
+    cdef uint32_t[8] state = sha256.INITIAL_STATE
     cdef uint32_t a, b, c, d, e, f, g, h, t1, t2
     cdef int t
     for t in range(16):
@@ -83,7 +83,7 @@ def state_after(bytes block not None):
     for t in range(16, 64):
         w[t] = w[t - 16] + (rotr(w[t - 15], 7) ^ rotr(w[t - 15], 18) ^ w[t - 15] >> 3)
         w[t] += w[t - 7] + (rotr(w[t - 2], 17) ^ rotr(w[t - 2], 19) ^ w[t - 2] >> 10)
-    a, b, c, d, e, f, g, h = sha256_rounds.INITIAL_STATE
+    a, b, c, d, e, f, g, h = sha256.INITIAL_STATE
     for t in range(64):
         t1 = h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) + (g ^ e & (f ^ g))
         t1 += round_constants[t] + w[t]

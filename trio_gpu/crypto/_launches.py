@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import GpuContext
 from .._api import library
 from .._api.library import Call
 from ._kernels import ctr, tables
-from ._keys import round_keys
 
 #: One warp for each of a multiprocessor's schedulers, so that small batches spread out evenly.
 THREADS = 128
-
-
-class Key:
-    """An AES key. A shared launch takes it as it is, and any other takes it expanded.
-
-    Pass this about rather than its bytes, which a report of a traceback's locals would show.
-    """
-
-    def __init__(self, secret: bytes) -> None:
-        self.secret = secret
-
-    @cached_property
-    def arguments(self) -> tuple[Any, int]:
-        return round_keys(self.secret)
 
 
 def launch_over(count: int, kernel: Any, *args: object) -> Call:
@@ -46,7 +30,7 @@ def table_call(
     """A launch of a kernel that fills shared memory with tables, and has work for `warps`.
 
     Every block builds its own tables, so a multiprocessor gets one block at most, unless a warp's
-    share would then be too long. Little work is spread over more of them, in smaller blocks.
+    share would then be too long. A small job gets smaller blocks, to use more multiprocessors.
     """
     multiprocessors = library.multiprocessors(gpu)
     per_block = 8 if warps <= 8 * multiprocessors else most_per_block
@@ -61,7 +45,7 @@ class Tiling(NamedTuple):
 
     bits: int
     each: int
-    #: How many numbers there are, unused ones included.
+    #: How many tile numbers there are, unused ones included.
     numbers: int
 
     @property

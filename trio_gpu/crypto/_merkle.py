@@ -14,8 +14,7 @@ from .. import DeviceArray, GpuContext
 from .._api import library
 from ._batch import Batch
 from ._inputs import HostBytes, deliver, on_device, public_call
-from ._kernels.sha256 import LEAF_TAG, hash_level
-from ._kernels.sha256_rounds import DIGEST_BYTES
+from ._kernels.sha256 import DIGEST_BYTES, LEAF_TAG, hash_level
 from ._launches import launch_over
 from ._messages import read_chunks
 from ._pieces import spans

@@ -21,9 +21,9 @@ SHORTEST, LONGEST = 8, 128
 _NONCE_COST = 1024
 #: Nonces handled in one step, so that the passes over them hit the cache.
 _NONCES_AT_ONCE = 1 << 13
-#: So many nonces would take longer to check on the host than short messages take to encrypt.
+#: For these counts we check on the device. The host would take longer than the encryption does.
 _ON_THE_DEVICE = range(1 << 14, 1 << 26)
-#: Odd, so that multiplying by it loses nothing.
+#: It is odd, so multiplying by it maps different numbers to different numbers.
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -48,8 +48,9 @@ async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Batc
         # A copy, so that the nonces that are checked are those that are used.
         on_device = await copy_on_device(gpu, nonces.data)
         nonces = Batch.of(on_device, nonces.count)
-        distinct = await _has_repeats(gpu, on_device, nonces.longest)  # the host will name them
-    if distinct:
+        if not await _has_repeats(gpu, on_device, nonces.longest):
+            return nonces
+    if distinct:  # only the host's check can say which nonces are the same
         if not nonces.on_host:
             data = await gpu.to_host(nonces.data)
             nonces = Batch.of(data, nonces.count, nonces.longest, nonces.offsets)
@@ -58,7 +59,7 @@ async def read_nonces(gpu: GpuContext, given: object, *, distinct: bool) -> Batc
 
 
 def _is_for_the_device(gpu: GpuContext, nonces: Batch) -> bool:
-    """Under a memory limit, a batch must be able to go in pieces."""
+    """Never under a memory limit, since this check needs all the nonces there at once."""
     many = nonces.count in _ON_THE_DEVICE
     return many and not nonces.is_ragged and library.memory_limit(gpu) is None
 

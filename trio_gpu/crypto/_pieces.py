@@ -23,11 +23,12 @@ from .. import GpuContext
 from .._api import library
 from ._batch import Batch, cut
 
-#: What to do with some messages, or some bytes of one. It ends by waiting for what it has queued.
+#: Does one piece, and waits for it. The slice counts messages, or the bytes of one long message.
 Work: TypeAlias = Callable[[GpuContext, slice], Awaitable[None]]
 
 LANES = 4
-#: Long enough on the link to hide a piece's Python, short enough for the lanes to fill quickly.
+#: Copying this much takes longer than a piece's Python does. With more, the later lanes would wait
+#: too long for their first piece.
 PIECE_BYTES = 16 << 20
 UNLIMITED = sys.maxsize
 _GRAIN = 256
@@ -49,7 +50,10 @@ def spans(total: int, size: int, *, backwards: bool = False) -> Iterator[slice]:
 
 
 class Plan:
-    """The pieces for `count` messages, whose memory is `costs`, `per_message` and `per_piece`."""
+    """Cuts `count` messages into pieces.
+
+    A piece takes device memory for the bytes in `costs`, and `per_message` and `per_piece` besides.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class Plan:
         self._costs = [cost for cost in costs if cost.per_byte and cost.batch.nbytes]
         self._limit, most_bytes = library.memory_limit(gpu), UNLIMITED
         if self._limit is not None:
+            # A lane's part of half the limit. If both bytes and messages cost, each gets half that.
             shares = 2 * LANES * (2 if self._costs and per_message else 1)
             room = max(self._limit // shares, _GRAIN)
             if per_message:
@@ -101,9 +106,9 @@ class Plan:
     def taking_turns(
         self, gpu: GpuContext, pieces: int = LANES + 2
     ) -> AbstractAsyncContextManager[GpuContext]:
-        """A context for a long message, which keeps arrays of its own from piece to piece.
+        """Reserve memory for all of a long message's work, since it keeps arrays between pieces.
 
-        By default it has room for every lane, and some to spare.
+        By default that is a piece for every lane, and two more for the arrays that it keeps.
         """
         if self._limit is None:
             return nullcontext(gpu)
@@ -162,11 +167,11 @@ class Plan:
         step, pieces = work if self._limit is None else in_turn, iter(pieces)
         if not (first := list(islice(pieces, LANES))):
             return await gpu.synchronize()  # a call with nothing to do is a checkpoint too
-        # The smallest piece that an algorithm can make may be most of a small limit.
+        # Under a small limit, even the smallest piece may leave no room for a second lane.
         no_room = self._limit is not None and memory(first[0]) > self._limit // 2
         if len(first) > 1 and not (in_order or no_room):
             return await _on_forks(gpu, len(first), chain(first, pieces), step)
-        for piece in chain(first, pieces):  # on the context itself, sharing its syncs
+        for piece in chain(first, pieces):  # with no fork, so that it shares the context's syncs
             await step(gpu, piece)
 
 

@@ -32,17 +32,23 @@ from ._inputs import (
     read_data,
     refuse_text,
 )
-from ._kernels.sha256 import NO_TAG, hash_ragged, hash_rows
-from ._kernels.sha256_resume import resume_hash
-from ._kernels.sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, INITIAL_STATE
-from ._kernels.sha256_warp import SCHEDULE_BYTES
+from ._kernels.sha256 import (
+    BLOCK_BYTES,
+    DIGEST_BYTES,
+    INITIAL_STATE,
+    NO_TAG,
+    SCHEDULE_BYTES,
+    hash_ragged,
+    hash_rows,
+    resume_hash,
+)
 from ._kernels.shared import SHA256_WARPS, shared_sha256
 from ._keys import state_after
 from ._launches import THREADS, launch_over
 from ._messages import read_chunks, read_for_digests, read_messages
 from ._pieces import UNLIMITED, Cost, Plan
 
-#: Above this, one message takes long enough that the caller should hear of the alternatives.
+#: A longer message takes so long on one GPU thread that we warn, and name the alternatives.
 WARNING_BYTES = 16 << 20
 _ALTERNATIVES = (
     "use merkle_root to fingerprint large data in parallel, or blake3, or hashlib on the host"
@@ -56,7 +62,7 @@ MIN_PIECE_BYTES, MAX_PIECE_BYTES = 32 << 20, 256 << 20
 #: The link is about a thousand times as fast as one thread. So that hashing keeps up with it, the
 #: pieces in flight together need more messages than that.
 _MESSAGES_IN_A_PIECE = 512
-#: A message's digest and its offset, or a leaf's share of two levels of a Merkle tree.
+#: Room for a message's digest and offset. It also covers a leaf's part of a Merkle tree.
 _BYTES_PER_MESSAGE = 48
 
 
@@ -222,16 +228,21 @@ async def _queue(
 ) -> None:
     batch = await uploaded(gpu, batch)
     if batch.offsets is None:
-        launches = [rows_launch(batch.data, batch.longest, digests, scheme, padded)]
+        call = rows_launch(batch.data, batch.longest, digests, scheme, padded)
     else:
         taken = await gpu.zeros(1, np.uint32)
         threads = min(batch.count, library.multiprocessors(gpu) * RAGGED_BLOCKS * THREADS)
         args = batch.data, batch.offsets, taken, digests, scheme.state, scheme.absorbed
-        launches = [launch_over(threads, hash_ragged, *args)]
-    if scheme.outer is not None:
-        # In place, and queued as one with the inner hash, so no inner digest is ever left behind.
-        launches.append(rows_launch(digests, DIGEST_BYTES, digests, scheme.outer))
-    await library.launch_together(gpu, *launches)
+        call = launch_over(threads, hash_ragged, *args)
+    await _launch(gpu, call, digests, scheme)
+
+
+async def _launch(
+    gpu: GpuContext, call: library.Call, digests: DeviceArray, scheme: Scheme
+) -> None:
+    """HMAC's outer hash is queued with the inner one, and overwrites that one's secret digests."""
+    outer = [rows_launch(digests, DIGEST_BYTES, digests, scheme.outer)] if scheme.outer else []
+    await library.launch_together(gpu, call, *outer)
 
 
 async def hash_one(gpu: GpuContext, data: Buffer, scheme: Scheme) -> HostBytes:
@@ -255,16 +266,9 @@ async def _hash_in_slices(gpu: GpuContext, data: Buffer, scheme: Scheme, size: i
         for start in range(taken, data.nbytes, size):
             await gpu.synchronize()
             last = start + size >= data.nbytes
-            await _resume(gpu, data[start : start + size], last, digest, absorbed, scheme)
+            args = await on_device(gpu, data[start : start + size]), last, digest, absorbed
+            await _launch(
+                gpu, library.Call(resume_hash, args, 1, 1), digest, scheme if last else inner
+            )
             absorbed += size
     return await gpu.to_host(digest)
-
-
-async def _resume(
-    gpu: GpuContext, data: Buffer, last: bool, digest: DeviceArray, absorbed: int, scheme: Scheme
-) -> None:
-    args = await on_device(gpu, data), last, digest, absorbed
-    launches = [library.Call(resume_hash, args, 1, 1)]
-    if last and scheme.outer is not None:
-        launches.append(rows_launch(digest, DIGEST_BYTES, digest, scheme.outer))
-    await library.launch_together(gpu, *launches)

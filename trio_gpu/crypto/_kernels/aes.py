@@ -28,10 +28,6 @@ from .tables import entry_bits, is_compact, offset_of
 LAST = 14  # where the last round's key is, whatever the number of rounds
 
 
-def rounds_for(key: bytes) -> int:
-    return len(key) // 4 + 6
-
-
 def _double(byte: int) -> int:
     """FIPS 197's xTimes."""
     return byte << 1 ^ 0x11B * (byte >> 7)

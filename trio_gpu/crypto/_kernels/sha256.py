@@ -1,4 +1,4 @@
-"""SHA-256 of many messages at once. Each is serial, so each belongs to one thread.
+"""SHA-256 (FIPS 180-4). A message is serial work, so in a batch each belongs to one thread.
 
 The kernels hash "a prefix, then the message", which covers everything built on SHA-256 here:
 
@@ -7,10 +7,17 @@ The kernels hash "a prefix, then the message", which covers everything built on 
 - `tag`, unless it is `NO_TAG`, is one byte in front of each message, as in a Merkle tree.
 
 `data` may have any alignment. `digests` is flat, and aligned to 16 bytes.
+
+A small call has a whole warp for its message, to shorten its wait. The rounds are serial, but a
+block's message schedule depends on that block alone. So in `hash_message` the lanes load, pad and
+expand 32 blocks at once into shared memory, and leave only the rounds to lane 0.
 """
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -18,6 +25,7 @@ from numba import cuda
 
 from ..._api.library import cached
 from .intrinsics import (
+    Table,
     Word,
     address_of,
     byteswap_each,
@@ -26,12 +34,70 @@ from .intrinsics import (
     store_block,
     unrolled,
 )
-from .sha256_rounds import BLOCK_BYTES, DIGEST_BYTES, compress
 
+BLOCK_BYTES = 64
+DIGEST_BYTES = 32
+_MASK = 0xFFFFFFFF
 NO_TAG, LEAF_TAG, NODE_TAG = -1, 0x00, 0x01
 #: Padding is at least a marker byte and an 8-byte length.
 MIN_PADDING = 9
 _WHOLE_WARP = 0xFFFFFFFF
+#: A row has four rounds' terms for each lane, so that no two lanes store to one bank.
+_ROW_BYTES = 32 * 16
+#: The shared memory that each warp needs for `hash_message`.
+SCHEDULE_BYTES = 16 * _ROW_BYTES
+
+
+def _cube_root(n: int) -> int:
+    """Rounded down, by Newton's method from above."""
+    root = 1 << -(-n.bit_length() // 3)
+    while (better := (2 * root + n // root**2) // 3) < root:
+        root = better
+    return root
+
+
+_PRIMES = [p for p in range(2, 312) if all(p % q for q in range(2, p))]
+#: The first 32 fractional bits of the cube roots, and of the square roots, of the first primes.
+K = tuple(_cube_root(p << 96) & _MASK for p in _PRIMES)
+INITIAL_STATE = tuple(math.isqrt(p << 64) & _MASK for p in _PRIMES[:8])
+
+
+# The caller says how words rotate and add, since kernels differ in that. In each sum the term that
+# is ready last comes last, which shortens the chain of instructions that wait for each other.
+Operation = Callable[..., Any]
+
+
+def schedule(block: Sequence[Any], rotr: Operation, add: Operation) -> Iterator[Any]:
+    """What each of the 64 rounds takes from a block of 16 words, with its constant added."""
+    w = list(block)
+    for t in range(64):
+        if t >= 16:
+            sigma0 = rotr(w[t - 15], 7) ^ rotr(w[t - 15], 18) ^ (w[t - 15] >> 3)
+            sigma1 = rotr(w[t - 2], 17) ^ rotr(w[t - 2], 19) ^ (w[t - 2] >> 10)
+            w.append(add(w[t - 16], sigma0, w[t - 7], sigma1))
+        yield K[t] + w[t]
+
+
+def rounds(
+    variables: Sequence[Any], terms: Iterable[Any], rotr: Operation, add: Operation
+) -> list[Any]:
+    """The eight working variables after a round for each of those terms."""
+    a, b, c, d, e, f, g, h = variables
+    for term in terms:
+        choice = g ^ (e & (f ^ g))
+        majority = (a & b) | (c & (a | b))
+        t1 = add(term, h, choice, rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25))
+        t2 = add(majority, rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22))
+        a, b, c, d, e, f, g, h = add(t2, t1), a, b, c, add(d, t1), e, f, g
+    return [a, b, c, d, e, f, g, h]
+
+
+def compress(
+    state: Sequence[Any], block: Sequence[Any], rotr: Operation, add: Operation
+) -> list[Any]:
+    """The state after one more block."""
+    variables = rounds(state, schedule(block, rotr, add), rotr, add)
+    return [add(old, new) for old, new in zip(state, variables, strict=True)]
 
 
 @unrolled
@@ -213,3 +279,60 @@ def hash_ragged(
                 if index < count:
                     end = offsets[index + 1]
                     left = size = end - offsets[index]
+
+
+@cached("sha256-resume")
+@cuda.jit
+def resume_hash(data: Any, padded: bool, digest: Any, absorbed: int) -> None:
+    """For one thread. As `hash_rows`, from the state that the last slice left in `digest`."""
+    state = byteswap_each(load_block(digest, 0) + load_block(digest, 16))
+    _store(digest, 0, _hash(data, data.size, data.size, padded, state, absorbed, NO_TAG))
+
+
+def _sum(*terms: Any) -> Any:
+    return reduce(operator.add, terms)
+
+
+@unrolled
+def _store_schedule(schedules: Table, at: Word, block: list[Word]) -> list[Word]:
+    terms = list(schedule(block, Word.rotate_right, _sum))
+    for row in range(16):
+        schedules.set_block(at, row * _ROW_BYTES, terms[4 * row : 4 * row + 4])
+    return []
+
+
+@unrolled
+def _sixteen_rounds(schedules: Table, at: Word, variables: list[Word]) -> list[Word]:
+    """A loop of these fits the instruction cache. No other warp is there to hide its misses."""
+    terms = [term for row in range(4) for term in schedules.block(at, row * _ROW_BYTES)]
+    return rounds(variables, terms, Word.rotate_right, _sum)
+
+
+@unrolled
+def _add_each(state: list[Word], variables: list[Word]) -> list[Word]:
+    return [old + new for old, new in zip(state, variables, strict=True)]
+
+
+@device_function
+def hash_message(schedules: Any, start: int, data: Any, state: Any) -> Any:
+    """In lane 0, the final state for all of `data`, given the initial one. A whole warp calls it.
+
+    The warp has `schedules` to itself for `SCHEDULE_BYTES` from `start`.
+    """
+    lane, size = cuda.threadIdx.x & 31, data.size
+    blocks = (size + MIN_PADDING + BLOCK_BYTES - 1) // BLOCK_BYTES
+    for first in range(0, blocks, 32):
+        if first + lane < blocks:
+            left = size - (first + lane) * BLOCK_BYTES
+            _store_schedule(
+                schedules, start + 16 * lane, next_block(data, size, left, size, 0, NO_TAG)
+            )
+        cuda.syncwarp()
+        if lane == 0:
+            for column in range(start, start + 16 * min(blocks - first, 32), 16):
+                variables = state
+                for at in range(column, column + SCHEDULE_BYTES, 4 * _ROW_BYTES):
+                    variables = _sixteen_rounds(schedules, at, variables)
+                state = _add_each(state, variables)
+        cuda.syncwarp()
+    return state

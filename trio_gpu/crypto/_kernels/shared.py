@@ -15,7 +15,7 @@ from numba import cuda
 from ..._api.library import cached
 from .._call_table import ENTRY_BYTES, FIRST_ENTRY, PARAMETER_BYTES
 from .aes import encrypt_block, expand_key, fill_tables
-from .blake3_nodes import hash_in_warp
+from .blake3 import hash_in_warp
 from .ctr import KEEP_ALL, counter_of, xor_run
 from .gcm import TAG_BYTES
 from .ghash import hash_in_lanes, powers_in_lanes
@@ -33,9 +33,9 @@ from .intrinsics import (
     store_bytes,
     xor_each,
 )
-from .sha256_warp import SCHEDULE_BYTES, hash_message
+from .sha256 import SCHEDULE_BYTES, hash_message
 
-#: In a block. Each warp of SHA-256 has schedules of its own, and those of four fit every card.
+#: The warps in a block. For SHA-256 each has shared memory of its own, and four fit every card.
 WARPS, SHA256_WARPS = 8, 4
 #: A multiprocessor need hold only one block. Aiming for more, the assembler would save registers by
 #: keeping secrets in local memory.
@@ -51,7 +51,7 @@ def _count(table: int) -> Any:
 
 @device_function
 def _entry_address(table: int) -> Any:
-    """This warp's."""
+    """The address of this warp's entry."""
     return table + FIRST_ENTRY + (cuda.grid(1) >> 5) * ENTRY_BYTES
 
 
