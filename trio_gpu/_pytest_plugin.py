@@ -66,9 +66,13 @@ def gpu(request: pytest.FixtureRequest, gpu_device: str) -> object:
     """A GpuContext of a new executor, for a test of pytest-trio or of pytest-asyncio."""
     if request.node.get_closest_marker("asyncio") and pytest_asyncio is not None:
         return request.getfixturevalue("_gpu_under_asyncio")
-    if pytest_trio is None:
-        pytest.fail("the gpu fixture needs pytest-trio, or a test of pytest-asyncio", pytrace=False)
-    return request.getfixturevalue("_gpu_under_trio")
+    if request.node.get_closest_marker("trio") and pytest_trio is not None:
+        return request.getfixturevalue("_gpu_under_trio")
+    pytest.fail(
+        "the gpu fixture is for `async def` tests. Install pytest-trio and set `trio_mode = true` "
+        "in pytest's configuration, or pytest-asyncio and `asyncio_mode = auto`",
+        pytrace=False,
+    )
 
 
 class KeepBusy(trio.abc.Instrument):

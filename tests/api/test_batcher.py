@@ -151,6 +151,12 @@ async def test_what_only_has_the_right_length_is_no_list_of_results(results):
         await answer_with(results)
 
 
+@pytest.mark.parametrize("result", [None, 7, 0.5, np.float32(0.5)])
+async def test_nor_is_one_result_by_itself(result):
+    with pytest.raises(RuntimeError, match="return a list with a result for each item"):
+        await answer_with(result)
+
+
 async def test_nor_is_a_table():
     with pytest.raises(RuntimeError, match="DataFrame"):
         await answer_with(pytest.importorskip("pandas").DataFrame({"score": [7]}))

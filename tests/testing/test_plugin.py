@@ -45,6 +45,14 @@ def test_the_plugin_with_no_gpu(pytester, monkeypatch, option, outcomes):
     pytester.runpytest_inprocess("--strict-markers", *option.split()).assert_outcomes(**outcomes)
 
 
+def test_tests_that_no_async_plugin_runs_are_each_told_what_to_set(pytester):
+    pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
+    pytester.makepyfile("async def test_async(gpu): pass\ndef test_plain(gpu): pass")
+    result = pytester.runpytest_inprocess("--gpu=cpu")
+    result.assert_outcomes(errors=2)
+    result.stdout.fnmatch_lines(["the gpu fixture *trio_mode = true*asyncio_mode = auto*"] * 2)
+
+
 ASYNCIO_SUITE = """
 import asyncio
 

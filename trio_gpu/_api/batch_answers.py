@@ -14,6 +14,7 @@ import contextlib
 import gc
 import traceback
 from collections.abc import Callable, Iterable, Mapping, MappingView, Sequence, Set
+from numbers import Number
 from types import CoroutineType
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -125,7 +126,7 @@ def checked_results(results: Any, count: int) -> list[Any]:
         except TypeError as error:
             raise BadResults(*error.args) from None
     if (
-        isinstance(results, Mapping | str | bytes | bytearray | memoryview | None)
+        isinstance(results, Mapping | str | bytes | bytearray | memoryview | Number | None)
         or (isinstance(results, Set) and not isinstance(results, MappingView | Sequence))
         or hasattr(type(results), "columns")
     ):

@@ -398,8 +398,8 @@ class GpuContext:
         for async_fn in async_fns:
             if not callable(async_fn):
                 raise TypeError(
-                    f"gather takes functions of a context, such as `lambda gpu: job(gpu, x)`, "
-                    f"not {async_fn!r}"
+                    "gather takes functions of a context, such as `lambda gpu: job(gpu, x)`, "
+                    f"each as an argument of its own, not {async_fn!r}"
                 )
         if not in_trio_task():
             return await self._bridge.call(partial(self.gather, *async_fns, overlap=overlap))
