@@ -1,6 +1,6 @@
 """A sentence-embedding server, which outlives device faults and keeps answering under overload.
 
-    python examples/embedding_server.py    # or: uvicorn examples.embedding_server:app
+    python examples/embedding_server.py    # or: uvicorn --app-dir examples embedding_server:app
     curl -d '{"text": "A man is eating food."}' http://127.0.0.1:8000/embed
 
 Needs PyTorch, transformers, FastAPI, uvicorn and prometheus_client. The first run downloads the

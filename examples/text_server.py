@@ -1,6 +1,6 @@
 """A FastAPI app that streams a language model's text to many clients at once.
 
-    uvicorn examples.text_server:app
+    uvicorn --app-dir examples text_server:app
     curl -N --json '{"prompt": "Once upon a time"}' http://127.0.0.1:8000/generate
 
 Each request is a plain loop that submits one step after another, and the batcher runs the steps of
