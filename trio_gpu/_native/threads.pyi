@@ -1,5 +1,8 @@
 from collections.abc import Callable
 
+from typing_extensions import disjoint_base
+
+@disjoint_base
 class SpinningQueue:
     def __init__(self, longest_spin: float) -> None: ...
     def put(self, job: Callable[[], None] | None) -> None: ...
