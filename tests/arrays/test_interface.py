@@ -5,9 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e5m2
 from numpy.lib.format import descr_to_dtype
 from support.hopper import backend_of, open_hopper
-from support.kernels import add
 
-from trio_gpu import crypto
 from trio_gpu._arrays import dlpack
 
 
@@ -58,26 +56,3 @@ async def test_a_producers_kind_of_integers_reaches_no_other_array(hopper):
     assert (type(x.shape[0]), x.nbytes) == (int, 186)
     with pytest.raises(TypeError, match="float"):
         await hopper.to_host(Theirs(np.zeros(93, np.int16), shape=(93.0,)))
-
-
-async def test_an_array_on_another_gpu_is_refused_by_every_call(hopper, monkeypatch, tmp_path):
-    here, there = Theirs(np.arange(4)), Theirs(np.arange(4))
-    places = {here.array.ctypes.data: 0, there.array.ctypes.data: 1}
-    monkeypatch.setattr(backend_of(hopper), "device_of", places.get)
-    (path := tmp_path / "data").write_bytes(bytes(32))
-    assert (await hopper.to_host(here)).tolist() == [0, 1, 2, 3]
-    for call in (
-        lambda: hopper.launch(add, there, 1, threads=4),
-        lambda: hopper.run(add, there, 1, threads=4),
-        lambda: hopper.to_host(there),
-        lambda: hopper.to_device(there),
-        lambda: hopper.to_device(here, out=there),
-        lambda: hopper.to_device(0, out=there),
-        lambda: hopper.read_file(path, out=there),
-        lambda: hopper.write_file(path, there),
-        lambda: crypto.sha256(hopper, there),
-        lambda: crypto.sha256_many(hopper, [b"data"], out=there),
-        lambda: crypto.sha256_many(hopper, [here, there]),
-    ):
-        with pytest.raises(ValueError, match="is on cuda:1, and the executor on cuda:0"):
-            await call()

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from numba import cuda
 from support.cards import RTX_3090, T4, on_cards
+from support.kernels import cold_add
 
 import trio_gpu
 from trio_gpu import crypto
+from trio_gpu._api.library import cached
 from trio_gpu._backends.cuda import driver as our_driver
-from trio_gpu._compilers.numba_cuda import for_cuda
 
 CARDS = RTX_3090, T4
 on_mixed_cards = on_cards(*CARDS)
@@ -30,10 +31,10 @@ def assert_each_ran_its_own_code(driver, order):
     assert not driver.refusals
 
 
-async def run_on_each(kernel, order):
+async def run_on_each(kernel, order, *args):
     for index in order:
         async with trio_gpu.open_gpu_executor(index) as gpu:
-            await gpu.run(kernel, np.zeros(1), threads=1)
+            await gpu.run(kernel, np.zeros(1), *args, threads=1)
 
 
 @on_mixed_cards
@@ -67,16 +68,14 @@ async def test_numbas_disk_cache_keeps_the_cards_apart(driver, order, tmp_path, 
 @on_mixed_cards
 @in_either_order
 async def test_our_disk_cache_keeps_the_cards_apart(driver, order, tmp_path, monkeypatch):
-    async def hash_on_each(order):
-        for index in order:
-            async with trio_gpu.open_gpu_executor(index) as gpu:
-                gpu._stream.device.kernels.clear()  # as in a new process
-                await crypto.sha256_many(gpu, np.zeros((1000, 3), np.uint8))
+    def as_in_a_new_process():
+        return cached("add")(cold_add(lambda: compiles.append(True)))
 
+    compiles = []
     monkeypatch.setenv("TRIO_GPU_CACHE_DIR", str(tmp_path))
-    await hash_on_each(order)
-    monkeypatch.delattr(for_cuda, "_compile")
-    await hash_on_each(order[::-1])
+    for indices in order, order[::-1]:
+        await run_on_each(as_in_a_new_process(), indices, 1)
+        assert len(compiles) == 2
     assert_each_ran_its_own_code(driver, order + order[::-1])
     assert len(driver.calls("load")) == 4
 
@@ -114,7 +113,9 @@ USES = {
     "copy into": lambda gpu, array: gpu.to_device(np.zeros(4), out=array),
     "fill": lambda gpu, array: gpu.to_device(0, out=array),
     "read_file": lambda gpu, array: gpu.read_file(__file__, nbytes=32, out=array),
+    "write_file": lambda gpu, array: gpu.write_file("never written", array),
     "sha256": crypto.sha256,
+    "sha256_many": lambda gpu, array: crypto.sha256_many(gpu, [b"data"], out=array),
     "blake3_many": lambda gpu, array: crypto.blake3_many(gpu, [array]),
     "aes_ctr": lambda gpu, array: crypto.aes_ctr(gpu, bytes(16), bytes(16), bytes(32), out=array),
 }
@@ -125,7 +126,8 @@ USES = {
 @pytest.mark.parametrize(
     "wrap", [pytest.param(lambda array: array, id="ours"), InterfaceOnly, DlpackOnly, numbas]
 )
-async def test_an_array_on_another_card_is_refused(driver, order, wrap):
+async def test_an_array_on_another_card_is_refused(driver, order, wrap, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     async with (
         trio_gpu.open_gpu_executor(order[0]) as home,
         trio_gpu.open_gpu_executor(order[1]) as other,
@@ -135,6 +137,8 @@ async def test_an_array_on_another_card_is_refused(driver, order, wrap):
         for use in USES.values():
             with pytest.raises(ValueError, match=f"cuda:{order[0]}"):
                 await use(other, array)
+        with pytest.raises(ValueError, match=f"cuda:{order[0]}"):
+            await crypto.sha256_many(other, [wrap(await other.zeros(4, float)), array])
         assert (await home.to_host(array)).tolist() == [0, 1, 2, 3]
     assert_each_ran_its_own_code(driver, order[:1])
 

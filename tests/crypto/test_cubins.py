@@ -9,6 +9,7 @@ import re
 import numpy as np
 import pytest
 from numba import cuda
+from support.cards import T4, on_cards
 
 from trio_gpu import NoGpuError
 from trio_gpu._backends.cuda import toolkit
@@ -17,9 +18,10 @@ from trio_gpu.crypto._kernels import cobblestone, ctr, gcm, shared, tables
 
 from .cubins import ARGUMENTS, compiled, cubin, local_bytes
 
-CARDS = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)]
+OLDEST, NEWEST = T4.capability, (12, 0)
+BETWEEN = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0)]
 #: These use most of the registers that they can have. The others have many to spare, and all the
-#: cards would take minutes, so they get the two that are the first to run out.
+#: cards would take minutes, so they get the oldest and the newest, which are the first to run out.
 SHORT_OF_REGISTERS = {ctr.aes_ctr, gcm.gctr, gcm.begin, gcm.ghash, shared.shared_aes_ctr}
 LONG = os.environ.get("TRIO_GPU_LONG_TESTS")
 
@@ -45,8 +47,8 @@ def spills(library, cards, release):
 @each_of(ARGUMENTS)
 def test_no_local_memory_and_wide_accesses(release, kernel):
     library = compiled(kernel, ARGUMENTS[kernel])
-    cards = CARDS if LONG or kernel in SHORT_OF_REGISTERS else [CARDS[0], CARDS[-1]]
-    assert spills(library, cards, release) == {}
+    cards = BETWEEN if LONG or kernel in SHORT_OF_REGISTERS else []
+    assert spills(library, [*cards, NEWEST], release) == {}
     if kernel is not cobblestone.fail_together and kernel is not cobblestone.lay_out:
         assert re.search(r"\.global\.(v4\..32|v2\..64)", library.get_asm_str((9, 0, "a")))
 
@@ -57,13 +59,19 @@ def test_no_local_memory_and_wide_accesses(release, kernel):
 def test_counter_mode_has_registers_to_spare(release, kernel, registers):
     """They may have 64. Another release of the toolkit may need a few more than this one does."""
     library = compiled(kernel, ARGUMENTS[kernel], launch_bounds=None, max_registers=registers)
-    assert spills(library, [CARDS[0], CARDS[-1]], release) == {}
+    assert spills(library, [OLDEST, NEWEST], release) == {}
 
 
-@each_of([kernel for kernel, given in ARGUMENTS.items() if given[-1] is tables.FULL.argument])
-def test_no_local_memory_with_compact_tables(release, kernel):
-    library = compiled(kernel, (*ARGUMENTS[kernel][:-1], tables.COMPACT.argument))
-    assert local_bytes(cubin(library, CARDS[0])) == 0
+@on_cards(T4)
+@each_of(ARGUMENTS)
+async def test_no_local_memory_on_the_oldest_card_with_either_tables(gpu, driver, kernel):
+    """Through an executor, so that it shares the disk cache with the other tests on this card."""
+    ways = [ARGUMENTS[kernel]]
+    if ARGUMENTS[kernel][-1] is tables.FULL.argument:
+        ways.append((*ARGUMENTS[kernel][:-1], tables.COMPACT.argument))
+    for arguments in ways:
+        await gpu.prepare(kernel, *arguments)
+    assert [local_bytes(load.cubin) for load in driver.calls("load")] == [0] * len(ways)
 
 
 def test_no_kernel_is_left_out():
@@ -80,4 +88,4 @@ def test_local_memory_would_be_noticed(release):
         values[0] = table[values[1]]
 
     library = compiled(look_up, [np.zeros(1, np.int32)])
-    assert spills(library, CARDS[:1], release)[CARDS[0]] >= 4096
+    assert spills(library, [OLDEST], release)[OLDEST] >= 4096

@@ -55,7 +55,8 @@ async def test_compact_tables_with_a_thread_for_each_message(gpu, launched, monk
     await check(gpu, call, await call.run(gpu, plain), plain)
 
 
-@on_each(SMALL, T4, RTX_3090)
+# They all have one architecture, so that they share their code.
+@on_each(SMALL, T4, RTX_3090._replace(capability=T4.capability))
 async def test_the_card_gets_the_largest_tables_that_it_has_room_for(gpu, driver, card):
     """The stand-in runs no kernel, so there are no results to look at."""
     await crypto.sha256(gpu, b"short")

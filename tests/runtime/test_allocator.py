@@ -8,15 +8,13 @@ from functools import partial
 import numpy as np
 import pytest
 import trio
-from numba import cuda
+from support.cards import H100, on_cards
 from support.common import AT_ONCE, HANG, ONE, bump, small_job, until, until_waiting, warm_counter
-from support.kernels import add, add_to
+from support.kernels import add, add_to, cold_add
 from trio.testing import wait_all_tasks_blocked
 
 import trio_gpu
 from trio_gpu import GpuMemoryError, open_gpu_executor
-from trio_gpu._compilers import kernel_for
-from trio_gpu._compilers.interface import Kernel
 from trio_gpu._runtime import requests
 from trio_gpu.testing import hold
 
@@ -83,22 +81,12 @@ async def refused(call, *args):
         await call(*args)
 
 
-async def test_the_pool_gives_back_what_a_larger_array_needs(gpu, monkeypatch):
-    memory = gpu._stream.device.memory.memory
-    allocate, free, held = memory.allocate, memory.free, {}
-
-    def allocate_within_bounds(nbytes):
-        if sum(held.values()) + nbytes > 3000 << 20:
-            return None
-        address = allocate(nbytes)
-        held[address] = nbytes
-        return address
-
-    monkeypatch.setattr(memory, "allocate", allocate_within_bounds)
-    monkeypatch.setattr(memory, "free", lambda address: (held.pop(address, 0), free(address)))
+@on_cards(H100._replace(memory_bytes=3000 * MIB))
+async def test_the_pool_gives_back_what_a_larger_array_needs(gpu, driver):
     await gpu.empty(900 << 20, np.uint8)
     large = await gpu.empty(2500 << 20, np.uint8)
-    assert list(held.values()) == [large.nbytes]
+    assert driver.calls("cuMemAlloc")[-1].nbytes == large.nbytes
+    assert len(driver.calls("cuMemFree")) == len(driver.calls("cuMemAlloc")) - 1
     with pytest.raises(trio_gpu.GpuMemoryError, match="in all"):
         await gpu.empty(900 << 20, np.uint8)
     with pytest.raises(trio_gpu.GpuMemoryError):
@@ -182,20 +170,17 @@ async def test_a_request_outwaits_a_holder_that_waits_for_a_thread(
     small, monkeypatch, delay, looks
 ):
     started, may_finish, now = threading.Event(), threading.Event(), [0.0]
-    cold, compile_now = cuda.jit(add.py_func), Kernel.compile
 
-    def slowly(function, *args):
+    def dawdle():
         started.set()
         may_finish.wait(HANG)
-        function(*args)
 
     async def holder():
         array = await small.empty(3 * KIB // 8, np.int64)
         if delay == "run_sync":
-            await small.run_sync(slowly, int)
-        await small.run(cold if delay == "a compile" else add, array, 1, **ONE)
+            await small.run_sync(dawdle)
+        await small.run(cold_add(dawdle) if delay == "a compile" else add, array, 1, **ONE)
 
-    monkeypatch.setattr(Kernel, "compile", lambda *args: slowly(compile_now, *args))
     monkeypatch.setattr(requests, "perf_counter", lambda: now[0])
     async with trio.open_nursery() as nursery:
         nursery.start_soon(holder)
@@ -323,28 +308,6 @@ async def test_a_fork_follows_its_parent_with_no_room_for_an_event(gpu, monkeypa
         async with gpu.fork() as fork:
             held.close()
             assert (await fork.to_host(counter))[0] == 1
-
-
-async def test_no_room_for_a_graph(gpu, monkeypatch):
-    async def steps(recorder):
-        await recorder.launch(bump, counter, 0, **ONE)
-
-    counter = await warm_counter(gpu)
-    with monkeypatch.context() as patch:
-        patch.setattr(gpu._stream.device.backend, "build_graph", no_room)
-        await refused(gpu.capture, steps)
-    await gpu.replay(await gpu.capture(steps))
-    assert (await gpu.to_host(counter))[0] == 1
-
-
-async def test_no_room_for_a_kernels_code(gpu, monkeypatch):
-    kernel, host = cuda.jit(bump.py_func), np.zeros(1, np.int64)
-    run = partial(gpu.run, kernel, host, 0, **ONE)
-    with monkeypatch.context() as patch:
-        patch.setattr(type(kernel_for(gpu._stream.device, kernel)), "load", no_room)
-        await gpu.gather(*[lambda gpu: refused(run)] * 3)
-    await run()
-    assert host[0] == 1
 
 
 async def test_the_pool_gives_back_what_a_graph_needs(gpu, card, monkeypatch):

@@ -10,11 +10,10 @@ import trio.testing
 from numba import cuda
 from support.cards import H100, on_cards
 from support.common import HANG, ONE, bump, until, until_waiting, warm_counter
-from support.kernels import copy
+from support.kernels import cold_add, copy
 
 from trio_gpu import BrokenGpuError, crypto, open_gpu_executor
 from trio_gpu._backends import records
-from trio_gpu._compilers import kernel_for
 from trio_gpu._core import limits
 from trio_gpu._ops import staged
 from trio_gpu._runtime import staging
@@ -174,24 +173,14 @@ async def test_each_of_many_events_is_looked_at_only_a_few_times(gpu):
     assert 2 * count <= len(looks) <= 4 * count
 
 
-async def test_a_cold_kernel_is_compiled_by_one_job_for_all_grids(gpu, monkeypatch):
-    cold, go = cuda.jit(copy.py_func), threading.Event()
-    kernel, workers = kernel_for(gpu._stream.device, cold), gpu._stream.resources.workers
-    compile, compiles = kernel.compile, []
-
-    def compile_when_told(*args):
-        compiles.append(args)
-        go.wait(HANG)
-        compile(*args)
-
-    monkeypatch.setattr(kernel, "compile", compile_when_told)
+async def test_a_cold_kernel_is_compiled_by_one_job_for_all_grids(gpu):
+    go, compiles, workers = threading.Event(), [], gpu._stream.resources.workers
+    cold = cold_add(lambda: compiles.append(go.wait(HANG)))
     targets = [np.zeros(size) for size in range(1, 51)]
     async with trio.open_nursery() as nursery:
         try:
             for target in targets:
-                nursery.start_soon(
-                    lambda t=target: gpu.run(cold, t, np.ones(t.size), grid=t.size, block=1)
-                )
+                nursery.start_soon(lambda t=target: gpu.run(cold, t, 1, grid=t.size, block=1))
             await until(lambda: workers.preparing == len(targets))
             assert len(workers.running) == 1
         finally:

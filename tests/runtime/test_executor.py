@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import trio
 import trio.testing
-from numba import cuda
 from support.common import HANG, ONE, bump, busy_threads, counter, small_job, until, warm_counter
 from support.exits import both_blocks, in_background, opener
+from support.kernels import cold_add
 
 from trio_gpu import open_gpu_executor
-from trio_gpu._compilers.interface import Kernel
 
 
 def is_open(gpu):
@@ -72,13 +71,9 @@ def test_ctrl_c(gpu_device, ctrl_c, overdue, block, abandon, during):
 
 
 @pytest.mark.parametrize("abandon", [False, True])
-def test_ctrl_c_during_a_compile(gpu_device, ctrl_c, monkeypatch, abandon):
-    may_finish, compile_now = threading.Event(), Kernel.compile
-    cold = cuda.jit(bump.py_func)
-
-    def compile_later(*args):
-        may_finish.wait(HANG)
-        compile_now(*args)
+def test_ctrl_c_during_a_compile(gpu_device, ctrl_c, abandon):
+    may_finish = threading.Event()
+    cold = cold_add(lambda: may_finish.wait(HANG))
 
     async def user():
         await ctrl_c()
@@ -88,16 +83,15 @@ def test_ctrl_c_during_a_compile(gpu_device, ctrl_c, monkeypatch, abandon):
     async def interrupted():
         async with open_gpu_executor(gpu_device, abandon_on_cancel=abandon) as gpu:
             in_background(user)
-            await gpu.run(cold, counter(), 0, **ONE)
+            await gpu.run(cold, counter(), 1, **ONE)
 
     async def again():
         host = counter()
         async with open_gpu_executor(gpu_device) as gpu:
-            await gpu.run(cold, host, 0, **ONE)
+            await gpu.run(cold, host, 1, **ONE)
         await until(lambda: not busy_threads())
         return host[0]
 
-    monkeypatch.setattr(Kernel, "compile", compile_later)
     with pytest.raises(KeyboardInterrupt):
         trio.run(interrupted)
     assert may_finish.is_set() != abandon

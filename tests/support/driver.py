@@ -194,6 +194,15 @@ class Driver:
         finally:
             c_uint32.from_address(word.value).value = 1
 
+    @contextlib.contextmanager
+    def refusing(self, calls, error):
+        """In the block, the calls whose names begin with `calls` do nothing and return `error`."""
+        self._call("stand_in_refuse", calls.encode(), int(error))
+        try:
+            yield
+        finally:
+            self._call("stand_in_refuse", b"", 0)
+
     def fault(self, card=0, error=_ILLEGAL_ADDRESS):
         """From now on, the card does no work and its calls fail. The test needs `fresh=True`."""
         self._call("stand_in_fault", card, int(error))

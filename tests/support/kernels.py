@@ -1,6 +1,7 @@
 """Kernels that several test files share, so that each is compiled once."""
 
 from numba import cuda
+from numba.cuda.extending import intrinsic
 
 #: So many steps of `slow_fill` take some tens of milliseconds on a GPU.
 SLOW = 5_000_000
@@ -28,6 +29,27 @@ def slow_fill(a, value, steps):
         x = x * 0.999 + 0.001
     for i in range(a.size):
         a[i] = value if x < 2 else 0
+
+
+def cold_add(on_compiling):
+    """A new `add`. The compiler calls `on_compiling()` once for each signature."""
+
+    @intrinsic
+    def tell(typing_context):
+        def lower(context, builder, signature, arguments):
+            on_compiling()
+            return context.get_dummy_value()
+
+        return cuda.types.none(), lower
+
+    @cuda.jit
+    def cold(a, amount):
+        tell()
+        i = cuda.grid(1)
+        if i < a.size:
+            a[i] += amount
+
+    return cold
 
 
 async def add_to(gpu, array, amount=1):

@@ -4,6 +4,7 @@ from importlib.util import find_spec, module_from_spec
 
 import pytest
 from numba.cuda.dispatcher import CUDADispatcher
+from support.cards import T4, on_cards
 
 from trio_gpu._backends import discovery
 from trio_gpu._compilers import mlir_declared
@@ -187,8 +188,8 @@ def test_numba_cuda_mlir_is_deferred_if_it_is_imported_already(monkeypatch):
     assert [list(map(str, argtypes)) for argtypes in kernel.signatures] == [["int8"]]
 
 
-def test_with_a_gpu_nothing_is_deferred(monkeypatch):
-    monkeypatch.setattr(discovery, "has_nvidia_gpu", lambda: True)
+@on_cards(T4)
+def test_with_a_gpu_nothing_is_deferred():
     before = dict(vars(CUDADispatcher))
     defer_signatures()
     assert vars(CUDADispatcher) == before

@@ -67,8 +67,21 @@ size_t stand_in_read_log(size_t start, char *target, size_t room) {
     return nbytes;
 }
 
+static char refused_calls[64];
+static CUresult their_error;
+
+/* Calls whose names begin like this fail with this error, until it is set to CUDA_SUCCESS. */
+CUresult stand_in_refuse(const char *calls, CUresult error) {
+    LOCK_UNTIL_RETURN;
+    snprintf(refused_calls, sizeof refused_calls, "%s", calls);
+    their_error = error;
+    return CUDA_SUCCESS;
+}
+
 CUresult admit(const char *call, Needs needs) {
     present_call = call;
+    if (their_error && !strncmp(call, refused_calls, strlen(refused_calls)))
+        return refuse(their_error, "the test said so");
     if (needs != NEEDS_NOTHING && (!started || forked))
         return CUDA_ERROR_NOT_INITIALIZED;
     if (needs != NEEDS_CONTEXT)
