@@ -160,7 +160,7 @@ def _main():
     connection, modules = socket.socket(fileno=int(sys.argv[1])), tuple(sys.argv[2:])
     variables = dict(os.environ)
     Path("/proc/self/comm").write_text("fork server")
-    for name in ("pytest", *modules):
+    for name in ("pytest", "hypothesis", *modules):
         with contextlib.suppress(ImportError):  # the program will say so, if it needs it
             importlib.import_module(name)
     native.compile_kernel(cuda.jit(lambda: None), ())  # a process's first compile is slow
