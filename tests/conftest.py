@@ -38,6 +38,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(5000)  # numba's compiler makes objects by the million
         gc.enable()
 
 

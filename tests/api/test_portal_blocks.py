@@ -40,6 +40,7 @@ async def use_once(device):
         await portal.call(small_job, portal.value)
 
 
+@pytest.mark.quick_starts
 def test_importing_the_package_does_not_import_the_portal():
     check = "import sys, trio_gpu; assert 'trio_gpu.aio' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], env=environment(), check=True)

@@ -121,6 +121,7 @@ def test_ctrl_c_stops_a_task_that_is_stuck_on_either_side(runner):
     loop.run_until_complete(task)
 
 
+@pytest.mark.quick_starts
 def test_any_other_handler_that_exits_inside_trio_hangs_nobody():
     run_program("torn_guest.py")
 

@@ -489,6 +489,7 @@ async def test_a_captured_array_of_the_cpu_device_is_refused_by_name():
                 await gpu.prepare(cuda.jit(function), table)
 
 
+@pytest.mark.quick_starts
 def test_returning_a_view_needs_numbas_memory_runtime_as_on_a_gpu():
     output = python("""
         import ctypes, struct

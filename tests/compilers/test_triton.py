@@ -395,6 +395,7 @@ async def test_the_timeline_and_a_fault_name_the_kernel(tmp_path):
     await check_is_named("axpy", launch, tmp_path)
 
 
+@pytest.mark.quick_starts
 def test_no_library_is_imported_that_the_user_has_not():
     program = """
 import sys, numpy, trio, trio_gpu

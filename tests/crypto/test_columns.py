@@ -90,6 +90,7 @@ async def test_what_is_no_column_of_messages(gpu):
     assert gpu.statistics().launches == 0
 
 
+@pytest.mark.quick_starts
 def test_pyarrow_is_not_imported():
     program = (
         "import sys; from trio_gpu.crypto import _messages\n"

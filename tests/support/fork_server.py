@@ -12,8 +12,8 @@ The fork gets the arguments, environment, folder, descriptors and process group 
 It is the caller's own child, to be waited for and signalled as ever, and it ends as any program
 does. The programs that it starts are forks too.
 
-Do not mark a test of what importing does. On a GPU and under a sanitizer the mark does nothing, so
-there every program starts in the ordinary way.
+Do not mark a test that must act before the package is imported. On a GPU and under a sanitizer the
+mark does nothing, so there every program starts in the ordinary way.
 """
 
 import atexit

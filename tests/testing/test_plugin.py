@@ -41,7 +41,7 @@ def test_marked():
 )
 def test_the_plugin_with_no_gpu(pytester, monkeypatch, option, outcomes):
     monkeypatch.setattr(discovery, "has_nvidia_gpu", lambda: False)
-    pytester.makeini("[pytest]\ntrio_mode = true")
+    pytester.makeini("[pytest]\ntrio_mode = true\nasyncio_default_fixture_loop_scope = function")
     pytester.makepyfile(SUITE)
     pytester.runpytest_inprocess("--strict-markers", *option.split()).assert_outcomes(**outcomes)
 
