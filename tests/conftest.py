@@ -1,5 +1,6 @@
 """Fixtures that several folders share."""
 
+import atexit
 import gc
 import os
 import signal
@@ -38,6 +39,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
         gc.set_threshold(5000)  # numba's compiler makes objects by the million
         gc.enable()
 

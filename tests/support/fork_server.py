@@ -88,6 +88,8 @@ def _request(args, options):
     if isinstance(args, str) or os.fsdecode(args[0]) != sys.executable or "preexec_fn" in options:
         return None
     arguments = [os.fsdecode(each) for each in args[2 if args[1] == "-B" else 1 :]]
+    if arguments[0] == "-mpytest":  # as pytester spells it
+        arguments[:1] = "-m", "pytest"
     if arguments[0].startswith("-") and arguments[0] not in ("-m", "-c"):
         return None
     variables = os.environ if options.get("env") is None else options["env"]
