@@ -94,8 +94,8 @@ class Batcher(Generic[Item, Result]):
         #: The entries that have left the queue and whose submitters still wait, and for each,
         #: whether the batch function has its item at the moment.
         self._running: dict[Entry[Submitter[Item]], bool] = {}
-        #: Halves of failed batches. They go before the queue, and in order, so that the half that
-        #: is sound does not wait for the search in the other.
+        #: Halves of failed batches, to be run again before the queue. They run in order, so that a
+        #: good half does not wait while the other is split further.
         self._halves: deque[list[Entry[Submitter[Item]]]] = deque()
         #: Runners are started as they are needed. Those with no batch wait in the lot.
         self._runners = 1
@@ -238,7 +238,10 @@ class Batcher(Generic[Item, Result]):
             before = now
 
     async def _call(self, batch: Batch[Submitter[Item]]) -> list[Any] | BaseException:
-        """The results, or the error. No frame that lives on may hold either."""
+        """Call the batch function, and return its results or its error.
+
+        No long-lived frame may hold either, since they can keep device memory in use.
+        """
         self._running.update(dict.fromkeys(batch.entries, True))
         self._batches += 1
         items = [entry.value.item for entry in batch.entries]

@@ -55,14 +55,17 @@ cpdef Foreign borrow_from_library(int gpu, value):
 
 
 cpdef on_any_thread(stream):
-    """It may be another thread that waits for it, to which "my own stream" means another."""
+    """Replace the per-thread default stream with the legacy one, which waits for it.
+
+    Another thread may do our wait, and to that thread the same handle means a different stream.
+    """
     return DEFAULT_STREAM if not stream or stream == PER_THREAD_STREAM else stream
 
 
 cpdef Foreign from_cupy(array, int gpu):
     current = sys.modules["cupy"].cuda.get_current_stream(gpu)
     cdef Layout layout = new_layout(array.shape, array.strides, item_of(array.dtype), False)
-    # A stream that is dropped is destroyed, and we may be late in asking about this one.
+    # Keep the stream alive too. CuPy destroys it when it is dropped, and we may query it later.
     return new_foreign((array, current), array.data.ptr, layout, on_any_thread(current.ptr))
 
 
@@ -101,7 +104,7 @@ cdef Foreign read_tensor(tensor, int gpu):
         if current_stream is None:
             current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
         stream = current_stream(gpu) or DEFAULT_STREAM
-    # The storage, since `t.data = ...` or `t.set_()` would take it from under the tensor.
+    # Hold the storage and not the tensor, since `t.data = ...` or `t.set_()` would free it.
     return new_foreign(tensor.untyped_storage(), address, layout, stream)
 
 

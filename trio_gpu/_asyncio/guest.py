@@ -77,7 +77,11 @@ class _Sleeper:
             self._bridge.linger()
 
     async def wait(self, abort: Callable[[Callable[[], NoReturn]], Abort]) -> None:
-        """asyncio cancels a task only once, so that is raised even if the wait could not end."""
+        """Wait to be woken.
+
+        If the task is cancelled and `abort` fails, we go on waiting and then raise the
+        cancellation, because asyncio delivers it only once.
+        """
         try:
             await self.future
         except asyncio.CancelledError:
@@ -153,7 +157,11 @@ class GuestBridge(bridge.Bridge):
         return _Sleeper(self, lingers)
 
     def from_threads(self) -> Callable[[Callable[[], None]], object]:
-        """Trio's own way would take one more thread, and would end with the guest."""
+        """Use asyncio's `call_soon_threadsafe`.
+
+        Trio's own way would pass through one more thread, and would stop working when the guest
+        ends.
+        """
         loop, context = self.loop, contextvars.Context()
 
         def call_soon(fn: Callable[[], None]) -> None:
@@ -199,7 +207,8 @@ class Guest:
                     self._round, step, context=context
                 ),
                 done_callback=self._done,
-                # Even if it does not yet: `loop.add_signal_handler` may be called at any time.
+                # asyncio may not be using the wakeup fd yet, but `loop.add_signal_handler` may be
+                # called at any time.
                 host_uses_signal_set_wakeup_fd=True,
             )
         except BaseException:

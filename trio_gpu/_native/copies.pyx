@@ -30,7 +30,8 @@ cdef extern from "<sys/eventfd.h>" nogil:
 cdef enum:
     #: In place of an errno: the file ended too soon.
     END_OF_FILE = -1
-    #: So many pieces of one copy fill the link. A slow file must leave threads for the others.
+    #: The most pieces of one copy that threads work on at once. That many saturate the link, and a
+    #: slow file must leave threads for other files.
     MOST_IN_HAND = 12
     #: The fewest chunks that a copy is cut into, for overlap, and the most that its staging holds.
     FEWEST_CHUNKS = 4
@@ -59,7 +60,7 @@ cdef uint64_t claimable(Copy* copy) noexcept nogil:
 
 @cython.cdivision(True)
 cdef void offer(Copy* copy) noexcept nogil:
-    """It may have pieces for the threads. Here and below, the lock is held."""
+    """Wake threads for any pieces that are ready. Here and below, the lock is held."""
     cdef Copiers* copiers = copy.copiers
     cdef uint64_t nbytes = claimable(copy)
     if not nbytes:
@@ -90,7 +91,7 @@ cdef void finish_if_done(Copy* copy) noexcept nogil:
 
 
 cdef void stop(Copy* copy) noexcept nogil:
-    """An upload that is wholly in its staging goes on, since the host has no more part in it."""
+    """Stop a copy. An upload that is wholly in its staging goes on, as it needs no host memory."""
     if copy.copied < copy.nbytes:
         copy.stopped = True
         threads.call(copy.submitter, 1)
@@ -173,7 +174,7 @@ cdef Copiers* new_copiers(const char* name, int most, int most_spinning) except 
 
 
 def set_up(int cores):
-    """Before a process's first copy. The event loop and the submitting thread each keep a core."""
+    """Make the thread pools, leaving a core each to the event loop and the submitting thread."""
     global for_memory, for_files, copiers_forks
     if not for_files or copiers_forks != threads.forks():
         most = min(max(cores - 2, 2), cores, 8)
@@ -192,8 +193,8 @@ cdef class HostCopy:
     ):
         """`host` is a `HostView`, or a file's descriptor, position and number of bytes.
 
-        It uses so many bytes at that offset in the block of `staging`. If they are fewer than it
-        has, they are a power of two.
+        It uses `staging_bytes` at `offset` in the block `staging`. If that is less than the whole
+        copy, it must be a power of two.
         """
         cdef Copy* copy = <Copy*>calloc(1, sizeof(Copy))
         if not copy:
@@ -222,7 +223,7 @@ cdef class HostCopy:
         threads.need_a_thread(copy.submitter)
 
     def __dealloc__(self):
-        """Its caller waits until it is done, unless the whole Trio run has been torn down."""
+        """Wait for any pieces in hand. There are some only if the Trio run was torn down."""
         cdef double since = threads.now()
         if not self.copy or self.forks != threads.forks():
             return

@@ -43,14 +43,14 @@ class Afterwards(list):
 
 
 cdef class Arguments:
-    """Those of one call. For each value there is a layout, which for a scalar is None.
+    """The arguments of one launch. Each value has a layout, which for a scalar is None.
 
-    Until a host array has a place on the device, its value is its own address. Its copy is at
-    least as well aligned, since one that overlaps another keeps its place in that.
+    Until a host array has a place on the device, its value is its host address. Code that is
+    compiled for that address's alignment stays valid, because the copy is at least as well aligned.
     """
 
     cdef tuple split(self, queue, kernel, tuple args):
-        """Returns the descriptions."""
+        """Note the arguments' values, and return their descriptions."""
         self.queue, self.device, self.kernel = queue, kernel.device, kernel
         #: `owners` keep the arrays on the device valid.
         self.values, self.layouts, self.owners = [], [], []

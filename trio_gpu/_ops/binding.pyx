@@ -26,7 +26,7 @@ from .._runtime.errors import NotReady
 from . import first_launches
 
 cdef enum:
-    #: So many reads and writes across the link take less time than one copy each way.
+    #: Up to this many accesses of pinned memory by a kernel are quicker than a copy each way.
     FEW_ACCESSES = 4096
     POINTER_BYTES = 8
 
@@ -106,8 +106,9 @@ cdef class Call(Arguments):
             form.depends = kernel.depends_on(self.signature)
             form.plans[form.key(variant, self.config)] = plan
         elif self.signature not in kernel.checked:
-            # Otherwise `launch_nowait` would ask for a `prepare` that cannot succeed. Once is
-            # enough, since thousands of tasks may meet one cold kernel in a round.
+            # Refuse bad arguments now, or `launch_nowait` would ask for a `prepare` that cannot
+            # succeed. We check only once, since thousands of tasks may meet one cold kernel in a
+            # round.
             with kernel.release_check:
                 kernel.check_signature(self.signature)
             kernel.checked.add(self.signature)
@@ -123,7 +124,7 @@ cdef class Call(Arguments):
             self.plan = plan
 
     cdef lay_out(self, LaunchPlan plan):
-        """Those that are written come first, so that one copy brings down just them."""
+        """Give each host array an offset. Written ones go first, so one download covers them."""
         cdef HostEnd end, other
         cdef Layout layout
         cdef int turn
@@ -158,7 +159,7 @@ cdef class Call(Arguments):
         return not self.config.all_threads()
 
     cpdef place(self, size_t address, owner):
-        """Its host arrays are on the device, at their offsets from there."""
+        """Point the host arrays' values at their copies, which lie at offsets from `address`."""
         cdef HostEnd end
         for end in self.hosts:
             self.values[end.index] = address + end.offset
@@ -193,7 +194,7 @@ cdef class Call(Arguments):
                 end.view.pack(at)
             else:
                 packed = 0
-            # The rest goes up too, and must not take there what the staging held before.
+            # The padding is uploaded too, so zero it: the staging may still hold a secret.
             memset(<char*>(at + packed), 0, round_up(end.view.view.nbytes) - packed)
         self.place(arena.mirror + offset, None)
         return arena
@@ -228,7 +229,10 @@ cdef class Call(Arguments):
             self.claim = (<Claims>queue.claims).join(written, [])
 
     cpdef finish(self, bint succeeded):
-        """Whatever has happened, once it has been queued, or for a `run`, has been waited for."""
+        """Copy back the results of a `run` that succeeded, and let go of the call's arrays.
+
+        Always call this: after queueing a launch, after waiting for a `run`, or after an error.
+        """
         cdef HostEnd end
         if self.claim is not None:
             for end in self.hosts:
@@ -247,7 +251,10 @@ cdef inline bint may_write(LaunchPlan plan, index) except -1:
 
 
 cdef check_no_lone_record(LaunchPlan plan, Py_ssize_t index, Layout layout):
-    """CuPy's launch would pass it by value. At any other size, the parameter's size settles it."""
+    """Refuse an array of one 8-byte record, which could be meant as a struct or as a pointer.
+
+    CuPy's own launch would pass it by value. At any other size, the parameter's size tells which.
+    """
     if layout.size == 1 and layout.nbytes == POINTER_BYTES:
         raise TypeError(
             f"argument {index} of {plan.name} is an array of one record, which is as large as a "

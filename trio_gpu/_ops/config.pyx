@@ -18,7 +18,7 @@ cdef long long USUAL_BLOCK = 256
 
 
 cdef long long number(value) except? -1:
-    """One that is too large for C is still too large for any of our limits."""
+    """Convert an integer, clamping it to C's range. A clamped one still fails our limits."""
     cdef int overflow = 0
     cdef long long result = PyLong_AsLongLongAndOverflow(PyNumber_Index(value), &overflow)
     return overflow * LLONG_MAX if overflow else result
@@ -60,7 +60,7 @@ cdef int read_extent(str name, value, long long least, long long* most, uint32_t
 
 @cython.final
 cdef class Config:
-    """The compiler sees it as `parse` leaves it, and `fit` makes it the one to launch."""
+    """A launch's shape. `parse` makes the one to compile for, and `fit` the one to launch."""
 
     def as_tuple(self):
         grid, block = tuple(self.shape.grid), tuple(self.shape.block)
@@ -74,7 +74,7 @@ cdef class Config:
         return <double>grid[0] * grid[1] * grid[2] * self.block_threads()
 
     cdef int parse(self, kernel, grid, block, threads, shared_bytes) except -1:
-        """What can be checked before the kernel is compiled."""
+        """Read the call's shape, and check all that does not depend on the compiled code."""
         if threads is not None and not (grid is None and block is None):
             raise TypeError("give either `threads`, or `grid` and `block`, but not both")
         if block is None:
@@ -99,7 +99,7 @@ cdef class Config:
         return 0
 
     cdef void choose_block(self, long long most) noexcept:
-        """As near to a square or a cube as the counts allow, for a kernel that can have `most`."""
+        """Choose a block of at most `most` threads, as near to a square or a cube as can be."""
         cdef uint32_t* block = self.shape.block
         cdef long long usual = min(most, USUAL_BLOCK)
         cdef int axis, shortest
@@ -107,7 +107,7 @@ cdef class Config:
         if max(self.threads[1], self.threads[2]) <= 1:
             block[0] = usual
             return
-        # A grid has few blocks along y and z, so many threads there need a long block.
+        # A grid has at most 65,535 blocks along y and z, so a large count there needs a long block.
         for axis in range(3):
             while (
                 block[axis] * MOST_BLOCKS[axis] < self.threads[axis]
@@ -140,7 +140,7 @@ cdef class Config:
         return 0
 
     cdef int fit(self, LaunchPlan plan, list layouts, bint compiled_for_it) except -1:
-        """What depends on the kernel's machine code."""
+        """Adjust the shape to the compiled kernel, and check it against that kernel's limits."""
         if self.dimensions:
             if self.block_threads() > plan.max_threads and not compiled_for_it:
                 self.choose_block(plan.max_threads)
@@ -189,7 +189,10 @@ cdef class Config:
         return 0
 
     cdef int check_items(self, LaunchPlan plan, list layouts) except -1:
-        """If a block takes fewer items than it has threads, a count of items would leave some."""
+        """Refuse `threads` if blocks take fewer items than they have threads.
+
+        A grid that is worked out from a count of items would then miss some.
+        """
         grid = tuple(self.shape.grid)
         largest = max([layout.size for layout in layouts if layout is not None], default=0)
         if math.prod(grid) * plan.items_per_block < min(math.prod(tuple(self.threads)), largest):

@@ -1,4 +1,4 @@
-"""The half of `launch` and `run` that waits: for a cold kernel, for room, for memory or for a turn.
+"""The slow path of `launch` and `run`: waiting for a compile, for room, for memory or a claim.
 
 Host arrays that cannot go in an arena get device memory of their own.
 """
@@ -122,7 +122,7 @@ def _is_same_view(first: HostEnd, second: HostEnd) -> bool:
 
 
 def _sharing_groups(hosts: Sequence[HostEnd]) -> list[list[HostEnd]]:
-    """Arrays that are only read may as well be apart."""
+    """Group the arrays that share memory. Sharing matters only if one of them is written."""
     groups: list[list[HostEnd]] = []
     for end in hosts:
         linked = [group for group in groups if any(_share(end, other) for other in group)]

@@ -54,7 +54,10 @@ def _name_of(fn: object) -> str:
 
 
 class _Call(Call, Generic[T]):
-    """What the thread is given, and what it leaves. The thread may keep it a moment too long."""
+    """A function, its arguments and its outcome.
+
+    The thread may hold this object briefly after the call, so we `clear` it to free the arrays.
+    """
 
     __slots__ = ("args", "error", "fn", "left_work", "result", "stream", "timer")
     result: T
@@ -126,7 +129,8 @@ async def run_sync(stream: Stream, fn: Callable[..., T], args: Sequence[object])
         with stream.resources.health.noticing_faults():
             stream.resources.stream_pool.check()  # a fault may be behind the error
         _release_if_out_of_memory(error)
-        # Waiting lets go of what was retained. The function's error is not to be lost for that.
+        # Wait, so that the arrays retained for the function are released. A failure of that wait
+        # must not replace the function's error.
         with contextlib.suppress(trio.Cancelled, trio.ClosedResourceError):
             await _wait(stream, idle)
         raise
@@ -180,7 +184,10 @@ def _follow_call(stream: Stream, call: _Call[Any], handle: int | None) -> bool:
 
 
 def _release_if_out_of_memory(error: BaseException) -> None:
-    """A retry needs what the frames hold. For other errors, they are left to the debugger."""
+    """After an out-of-memory error, clear the traceback's frames, so a retry has their memory.
+
+    Other errors keep their frames, for the debugger.
+    """
     chain: dict[int, BaseException] = {}
     link: BaseException | None = error
     while link is not None and id(link) not in chain:

@@ -22,9 +22,9 @@ from .._runtime.errors import NotReady
 
 np.import_array()
 
-#: A call copies up to so many bytes itself.
+#: A call copies up to this many bytes on the loop. Native threads copy anything larger.
 INLINE = 128 << 10
-#: The most staging that one array takes. A larger one goes through that as through a ring.
+#: The most staging that one array takes. A larger array uses its staging as a ring buffer.
 RING = 32 << 20
 
 
@@ -75,16 +75,16 @@ def host_end_of(device, np.ndarray array not None, bint is_callers_target=False)
 
 @cython.final
 cdef class Copies:
-    """The `uploads` and `downloads` are those that threads make, once it has its memory."""
+    """One call's copies. Once prepared, `uploads` and `downloads` list those made by threads."""
 
     def __init__(
         self, list up not None, list down not None, bint awaited, owner, size_t address,
         size_t memory_bytes=0, account=None,
     ):
-        """The ends' offsets count from the address, in device memory that the owner keeps valid.
+        """The ends' offsets count from `address`, in device memory that `owner` keeps valid.
 
-        With no owner, the op takes so many bytes for the account. `awaited` says that the call goes
-        on to wait for its context.
+        With no owner, the op allocates `memory_bytes` from `account`. `awaited` says that the call
+        goes on to wait for its context.
         """
         self.up, self.down, self.awaited = up, down, awaited
         self.owner, self.address = owner, address
@@ -114,7 +114,7 @@ cdef class Copies:
         self.staging = block
 
     cdef prepare(self, queue, CommandBuffer buffer):
-        """All that can fail. What it takes is kept only if it gets everything."""
+        """Allocate all that the copies need. If any of it is lacking, raise and keep nothing."""
         cdef Block memory = None
         if self.owner is None:
             memory = queue.resources.memory.take_nowait(self.memory_bytes, self.account)
@@ -166,7 +166,11 @@ cdef class Copies:
             buffer.add(copy.record(guards_launch), copy.operations)
 
     cdef add_downloads(self, queue, CommandBuffer buffer):
-        """Plain ones come first, so that they have arrived once a thread has begun on any other."""
+        """Add the downloads.
+
+        Those without threads come first, so they have all arrived by the time that a thread starts
+        to write the caller's memory.
+        """
         cdef HostEnd end
         cdef size_t staging = self.staging.address + self.staging_offset if self.staging else 0
         for end in self.down:
@@ -185,8 +189,8 @@ cdef class Copies:
     def cancel(self):
         """Stop what can be stopped at no loss. Says whether the call can still succeed.
 
-        An upload that has staging for all of it takes only a moment more. So does such a download
-        once it has begun, and finishing it leaves no array half written.
+        An upload that fits its staging ends in a moment, so it goes on. So does such a download
+        once it has begun, because finishing it leaves no array half written.
         """
         if not self.is_queued:
             for copy in self.downloads + self.uploads:
@@ -201,7 +205,7 @@ cdef class Copies:
         return goes_on
 
     def write_back(self):
-        """Once the work has ended well: the downloads that no thread makes."""
+        """After the work has succeeded, copy the small downloads to the caller's arrays."""
         cdef HostEnd end
         for end in self.down:
             if end.staging_bytes and not end.is_threaded:
@@ -209,7 +213,7 @@ cdef class Copies:
 
 
 cpdef tuple close_gate(stream):
-    """After a copy in a ring. Returns the gate, and a submission that is the first behind it.
+    """Hold back work after a copy through a ring. Returns the gate, and a submission behind it.
 
     Such a copy goes only as fast as the device or a disk does. Work behind it could not be given to
     the driver on demand, as an export needs. So later calls wait until its caller opens the gate.

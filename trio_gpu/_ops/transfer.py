@@ -57,7 +57,7 @@ async def _enqueue(
         return await queue.enqueue(op, operand, awaited)
     except NotReady:
         pass
-    # Device memory comes first, since whoever has staging must be able to get on.
+    # Take device memory first. Holding staging while we wait for it could deadlock other tasks.
     if copies.owner is None:
         assert isinstance(copies.account, Account)
         copies.use_memory(await queue.resources.memory.take(copies.memory_bytes, copies.account))
@@ -70,12 +70,14 @@ async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], opera
     stream = as_stream(queue)
     try:
         if stream.external.others_may_enqueue():
-            # Every call on it waits until the driver has its work, and would so wait for this copy.
+            # On this stream each call blocks until the driver has its work. So fill the staging
+            # before queueing the copy, or other calls would block the loop meanwhile.
             await _enqueue(stream, copies, start_uploads, copies, True)
             await stream.resources.workers.wait_for_copies(
                 [each for each in copies.uploads if not each.is_ring]
             )
-        # Even a call that does not wait for the context is submitted by what follows here.
+        # Pass `awaited=True` even if the call does not wait, because each branch below submits the
+        # op.
         await _enqueue(stream, copies, op, operand, True)
         threaded = copies.uploads + copies.downloads
         if copies.gate is not None:
@@ -109,7 +111,7 @@ async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], opera
 async def through_gate(
     stream: Stream, threaded: Sequence[HostCopy], gate: Gate, end: Submission, awaited: bool
 ) -> None:
-    """For copies in a ring, whose gate keeps the context's later work back until they are done."""
+    """Wait for copies through a ring, and then open the gate that holds back later work."""
     await stream.counters.count_wait(stream.resources.workers.wait_for_copies(threaded))
     gate.open()
     if not stream.was_abandoned:
@@ -120,7 +122,7 @@ async def through_gate(
 
 
 async def settle(stream: Stream, threaded: Sequence[HostCopy]) -> bool:
-    """Wait for them whatever happens. Says whether all of them copied everything."""
+    """Wait for the copies, even if cancelled. Returns whether all of them were completed."""
     if not stream.finished.is_set():
         stream.schedule()  # the wait that was to submit them has been called off
     wait = partial(stream.resources.workers.wait_for_copies, threaded)
@@ -130,7 +132,7 @@ async def settle(stream: Stream, threaded: Sequence[HostCopy]) -> bool:
 
 
 def check(stream: Stream, threaded: Sequence[HostCopy]) -> int:
-    """For copies that are done. Raises if the device failed, and returns any file's error."""
+    """Check finished copies. Raises if the device failed, and returns any file's errno."""
     outcomes = [copy.finish() for copy in threaded]
     for complete, device_error, file_error in outcomes:
         if file_error:
@@ -144,12 +146,12 @@ def check(stream: Stream, threaded: Sequence[HostCopy]) -> int:
 
 
 async def wait_for_turn(stream: Stream, claim: Claim) -> None:
-    """Until the calls that came earlier have done with the host memory that is claimed."""
+    """Wait until earlier calls have finished with the claimed host memory."""
     await stream.counters.count_wait(parking.park(claim.waiter))
 
 
 async def follow_copies_to(queue: OpQueue, ends: Sequence[HostEnd]) -> None:
-    """The host reads a strided view of pinned memory itself, so only after queued copies to it."""
+    """Wait for queued copies to any strided view of pinned memory, which the host has to read."""
     for end in ends:
         if end.pinned is not None and not end.is_direct:
             stream = as_stream(queue)

@@ -33,19 +33,19 @@ from .._native.threads import SpinningQueue
 from . import parking
 from .bridge import Bridge
 
-#: A call that has run for so many seconds is taken to be blocked. With each further one that is,
-#: the next is given half as long.
+#: A call that has run for this many seconds is taken to be blocked. The time is halved for each
+#: other call that is blocked already.
 PATIENCE = 0.25
 _LEAST_PATIENCE = 4e-3
-#: The result of a call that is shorter than the first may wait for the second, which is as long as
-#: Python lets one thread keep the GIL from another.
+#: The result of a call shorter than `_SHORT_CALL` may be held back for up to `_RESULTS_WAIT`, which
+#: is as long as Python lets one thread keep the GIL from another.
 _SHORT_CALL, _RESULTS_WAIT = 1e-3, 5e-3
 _TICK = 4e-3
 #: A standby that has not been needed for so long ends.
 _STANDBY_STAYS = 0.05
-#: For an executor. With more contexts than that, some share a thread.
+#: Limits for each executor. With more contexts than threads, some contexts share a thread.
 _MOST_OWN_THREADS, _MOST_STANDBYS = 32, 63
-#: So many of the oldest threads are kept for later executors.
+#: This many idle threads, the oldest, are kept for later executors.
 _KEPT_THREADS = 4
 
 
@@ -102,7 +102,7 @@ class Call:
 
     @property
     def was_cancelled(self) -> bool:
-        """After it had begun."""
+        """Whether it was cancelled after it had begun."""
         return self._cancellation[0] is not None
 
     def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
@@ -112,7 +112,7 @@ class Call:
         return Abort.FAILED
 
     def _take(self) -> bool:
-        """Either a thread gets it, or its cancellation does."""
+        """Claim the call, to run it or to cancel it. Only the first to try gets True."""
         return self._ticket.pop("ticket", False)
 
 
@@ -177,7 +177,7 @@ class CallLine:
             del self._running[self._own]
 
     def _run_next(self) -> bool:
-        """Says whether there was one."""
+        """Run the next waiting call, and return whether there was one."""
         call = None
         while call is None or not call._take():
             try:
@@ -235,7 +235,7 @@ class CallLine:
             self._start_standby()
 
     def _watch(self) -> float | None:
-        """Returns when the blocked call began, to take over. Or None, as the standby no longer."""
+        """Watch for a blocked call, and return when it began. Returns None if we are not needed."""
         seen, needed = None, perf_counter()
         while True:
             running, now = self._running.copy(), perf_counter()
@@ -268,12 +268,13 @@ class CallLine:
 
 
 def _run_outside_async(call: Call) -> None:
-    sniffio.current_async_library_cvar.set(None)  # AnyIO sets it, and it would shine through
+    # AnyIO sets this variable, and the function would then seem to be in an async task.
+    sniffio.current_async_library_cvar.set(None)
     call.run()
 
 
 class CallLines:
-    """Those of one executor. A context gets its line at its first call."""
+    """One executor's `CallLine`s. A context gets one at its first call."""
 
     def __init__(self) -> None:
         self._lines: list[CallLine] = []
