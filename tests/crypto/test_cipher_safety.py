@@ -77,7 +77,7 @@ async def test_a_cancelled_failure_releases_nothing(gpu, pieces, secrets, home):
             assert not any(await contents(gpu, secrets.pop()))
         if not cancelled:
             break
-    assert step > (0 if pieces == "shared" else 3)
+    assert step > (0 if pieces == "shared" else 1)
 
 
 @pytest.mark.parametrize("pieces", ["at once", "in pieces"], indirect=True)

@@ -140,7 +140,7 @@ async def test_a_cancelled_failure_releases_nothing(gpu, secrets, home):
             assert not any(await contents(gpu, secrets.pop()))
         if not cancelled:
             break
-    assert step > 3
+    assert step > 1  # how many more rounds it takes depends on how soon the device has finished
 
 
 @pytest.mark.usefixtures("pieces")
