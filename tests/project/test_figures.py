@@ -1,5 +1,7 @@
 """The manual's tables and plots: from the saved figures, and from made-up ones."""
 
+import json
+import re
 from collections import Counter
 
 import pytest
@@ -17,6 +19,14 @@ def test_the_manual_shows_the_saved_figures():
     rows, pages = publish.saved_rows(), [page.read_text() for page in publish.PAGES]
     assert [publish.rewritten(page, rows) for page in pages] == pages
     assert all(f"<!-- figures: {name} -->" in "".join(pages) for name in publish.tables(rows))
+
+
+def test_the_saved_figures_have_every_row_that_a_table_names():
+    rows = json.loads((publish.DOCS / "figures.json").read_text())["rows"]
+    named = re.findall(r"{(\w+)\[(.*?)\]}", publish.TEMPLATES.read_text().partition("\n## ")[2])
+    missing = set(named) - {(row["group"], row["name"]) for row in rows}
+    skipped = [row["name"].replace("_", "-") for row in rows if "skipped" in row]
+    assert [name for _, name in missing if not any(peer in name for peer in skipped)] == []
 
 
 def test_every_group_has_a_figure_in_the_manual():
