@@ -25,7 +25,7 @@ RACING := tests/ops/test_files.py::test_large_calls_behind_held_work_need_few_de
 new_venv = $(PYTHON) -m venv $(1) || \
   ($(PYTHON) -m venv --without-pip $(1) && $(PYTHON) -m pip --python $(1)/bin/python install pip)
 
-.PHONY: run test test-asan test-tsan lint bench test-install
+.PHONY: run test test-slow test-asan test-tsan lint bench test-install
 
 run: .venv/run-$(TOOLKIT)
 	$(BUILD_CORE)
@@ -33,9 +33,12 @@ run: .venv/run-$(TOOLKIT)
 
 # With more than six processes, a GPU may run out of channels. ARGS=-n0 runs the tests in one.
 # The tests start many more, which would each compile the same sources if no bytecode were kept.
-test: .venv/dev-$(TOOLKIT)
+test: MARKS = not slow
+test-slow: MARKS = slow
+test test-slow: .venv/dev-$(TOOLKIT)
 	$(BUILD_CORE)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses=6 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses=6 --dist=worksteal \
+	  -m '$(MARKS)' $(ARGS)
 
 # With the core built under AddressSanitizer and UBSan, or under ThreadSanitizer. If ARGS names no
 # tests, the first runs them all, and the second those in THREADED.

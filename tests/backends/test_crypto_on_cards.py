@@ -13,6 +13,8 @@ from support.cards import B200, RTX_3090, SMALL, T4, on_cards
 
 from trio_gpu import crypto
 
+pytestmark = pytest.mark.slow
+
 KEY, NONCE = bytes(range(32)), bytes(12)
 #: One size whose calls share their launches, and one whose calls do not.
 SHORT, LONG = 160, 1 << 20

@@ -18,6 +18,8 @@ from trio_gpu.crypto._kernels import cobblestone, ctr, gcm, shared, tables
 
 from .cubins import ARGUMENTS, compiled, cubin, local_bytes
 
+pytestmark = pytest.mark.slow
+
 OLDEST, NEWEST = T4.capability, (12, 0)
 BETWEEN = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0)]
 #: These use most of the registers that they can have. The others have many to spare, and all the

@@ -30,6 +30,7 @@ def with_its_imports(group):
     return pytest.param(group, marks=pytest.mark.quick_starts(*modules))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [with_its_imports(group) for group in GROUPS])
 def test_a_group_fills_the_table_and_the_file(gpu_device, tmp_path, group):
     if gpu_device != "cpu":

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support.common import environment
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 #: Cython's own names; constants that a module imports, which stubtest takes for its own; and
 #: classes that take no arguments, for which Cython writes no signature.
