@@ -134,6 +134,7 @@ def kill_replicas(pid):
 
 
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="it downloads the model")
+@pytest.mark.slow
 def test_the_real_model_under_uvicorns_own_command(gpu_device):
     texts = ["A man is eating food.", "A man is having a meal.", "The GPU is idle."]
     texts += ["Ünïcödé, 汉字 and 🙂", "\x00", "[SEP] [PAD]", "word " * 254]

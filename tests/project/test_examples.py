@@ -122,6 +122,7 @@ async def test_the_solver_finds_a_known_solution_or_gives_up(gpu):
 
 
 @pytest.mark.quick_starts
+@pytest.mark.slow
 def test_dask_fingerprints(tmp_path):
     pytest.importorskip("dask.distributed")
     (tmp_path / "inner").mkdir()
@@ -136,6 +137,7 @@ def test_dask_fingerprints(tmp_path):
 
 
 @pytest.mark.quick_starts
+@pytest.mark.slow
 def test_dask_fingerprints_of_awkward_names_and_links(tmp_path):
     pytest.importorskip("dask.distributed")
     folder, elsewhere = tmp_path / "folder", tmp_path / "elsewhere"

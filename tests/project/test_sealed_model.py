@@ -76,6 +76,7 @@ async def check_model(gpu, name, weights, sealed, downloads):
 
 
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="it downloads a model")
+@pytest.mark.slow
 async def test_the_real_model_gives_its_usual_outputs(gpu, tmp_path, downloads):
     weights = Path(hub.hf_hub_download(example.MODEL, "model.safetensors"))
     await check_model(gpu, example.MODEL, weights, tmp_path / "sealed", downloads)

@@ -108,6 +108,7 @@ def test_more_clients_than_slots_get_the_models_own_text(small_model):
 
 
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="it downloads the model")
+@pytest.mark.slow
 def test_the_real_model_by_name():
     assert example.MODEL == "distilbert/distilgpt2"
     requests = [(prompt, 12) for prompt in PROMPTS]
