@@ -403,11 +403,11 @@ others = {"torch", "cupy", "numba_cuda_mlir"}
 from support.hopper import open_hopper
 async def main():
     async with open_hopper() as gpu:
-        assert not {"triton", *others} & sys.modules.keys()
+        assert not any(map(sys.modules.get, {"triton", *others}))
         from support.triton_kernels import axpy
         x = await gpu.zeros(64, numpy.float32)
         await gpu.run(axpy, x, x, 2.0, 33, 64, grid=1)
 trio.run(main)
-assert not others & sys.modules.keys()
+assert not any(map(sys.modules.get, others))
 """
     subprocess.run([sys.executable, "-c", program], env=environment(), check=True)

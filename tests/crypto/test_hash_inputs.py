@@ -1,5 +1,7 @@
 """What the hash functions refuse, before they queue anything."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -60,7 +62,8 @@ async def test_bad_input(gpu, error, words, call):
     before = gpu.statistics()
     with pytest.raises(error, match=words):
         await call(gpu)
-    assert gpu.statistics() == before
+    # An earlier test's memory may come back to the pool at any time.
+    assert replace(gpu.statistics(), pooled_bytes=before.pooled_bytes) == before
     assert await crypto.sha256(gpu, b"on") == digests([b"on"])
 
 

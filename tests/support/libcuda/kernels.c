@@ -47,10 +47,13 @@ struct CUkern_st {
     CUfunction functions[MOST_CARDS];
 };
 
-static const Elf64_Shdr *find_section(const Library *library, const char *prefix,
-                                      const char *name) {
+// A cubin's tables need not be aligned.
+typedef Elf64_Shdr Section __attribute__((aligned(1)));
+typedef Elf64_Sym Symbol __attribute__((aligned(1)));
+
+static const Section *find_section(const Library *library, const char *prefix, const char *name) {
     const Elf64_Ehdr *header = (void *)library->cubin;
-    const Elf64_Shdr *sections = (void *)(library->cubin + header->e_shoff);
+    const Section *sections = (void *)(library->cubin + header->e_shoff);
     const char *names = library->cubin + sections[header->e_shstrndx].sh_offset;
     for (int i = 0; i < header->e_shnum; i++) {
         const char *each = names + sections[i].sh_name;
@@ -60,9 +63,9 @@ static const Elf64_Shdr *find_section(const Library *library, const char *prefix
     return NULL;
 }
 
-static const Elf64_Sym *find_symbol(const Library *library, const char *name, size_t *index) {
-    const Elf64_Shdr *table = find_section(library, ".symtab", "");
-    const Elf64_Sym *symbols = (void *)(library->cubin + table->sh_offset);
+static const Symbol *find_symbol(const Library *library, const char *name, size_t *index) {
+    const Section *table = find_section(library, ".symtab", "");
+    const Symbol *symbols = (void *)(library->cubin + table->sh_offset);
     const char *names = library->cubin + find_section(library, ".strtab", "")->sh_offset;
     for (*index = 0; *index < table->sh_size / sizeof *symbols; ++*index)
         if (!strcmp(names + symbols[*index].st_name, name))
@@ -74,7 +77,7 @@ static size_t larger(size_t one, size_t other) { return one > other ? one : othe
 
 static size_t smaller(size_t one, size_t other) { return one < other ? one : other; }
 
-static void read_info(CUkernel kernel, size_t symbol, const Elf64_Shdr *section) {
+static void read_info(CUkernel kernel, size_t symbol, const Section *section) {
     const uint8_t *at = (uint8_t *)kernel->library->cubin + section->sh_offset;
     for (const uint8_t *end = at + section->sh_size; at < end;) {
         size_t size = at[0] == EIFMT_SVAL ? at[2] | at[3] << 8 : 0;
@@ -112,7 +115,7 @@ static CUresult get_kernel(CUkernel *found, Library *library, const char *name) 
     for (*found = library->kernels; *found; *found = (*found)->next)
         if (!strcmp((*found)->name, name))
             return CUDA_SUCCESS;
-    const Elf64_Shdr *info = find_section(library, ".nv.info.", name);
+    const Section *info = find_section(library, ".nv.info.", name);
     size_t symbol;
     if (!info || !find_symbol(library, name, &symbol))
         return refuse(CUDA_ERROR_NOT_FOUND, "the cubin has no kernel %s", name);
@@ -125,7 +128,7 @@ static CUresult get_kernel(CUkernel *found, Library *library, const char *name) 
     read_info(kernel, symbol, find_section(library, ".nv.info", ""));
     read_info(kernel, symbol, info);
     kernel->most_threads = smaller(kernel->most_threads, threads_with_registers(kernel));
-    const Elf64_Shdr *shared = find_section(library, ".nv.shared.", name);
+    const Section *shared = find_section(library, ".nv.shared.", name);
     kernel->shared_bytes = shared ? shared->sh_size : 0;
     /* From sm_90 on, the section begins with the KiB that the driver keeps for itself. */
     if (library->architecture >= 90 && kernel->shared_bytes >= 1024)
@@ -180,7 +183,7 @@ static CUresult load(Library **loaded, const void *cubin) {
                              header->e_phoff + header->e_phnum * header->e_phentsize);
     library->cubin = memcpy(malloc(library->nbytes), cubin, library->nbytes);
     library->architecture = header->e_flags >> (header->e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xFF;
-    size_t symbols = find_section(library, ".symtab", "")->sh_size / sizeof(Elf64_Sym);
+    size_t symbols = find_section(library, ".symtab", "")->sh_size / sizeof(Symbol);
     library->globals = calloc(symbols * MOST_CARDS, sizeof *library->globals);
     return CUDA_SUCCESS;
 }
@@ -211,7 +214,7 @@ CUresult cuLibraryGetGlobal(CUdeviceptr *address, size_t *nbytes, CUlibrary libr
     TRY(check_handle(library, LIBRARY));
     TRY(check_architecture(library, current()));
     size_t index;
-    const Elf64_Sym *symbol = find_symbol(library, name, &index);
+    const Symbol *symbol = find_symbol(library, name, &index);
     if (!symbol)
         return CUDA_ERROR_NOT_FOUND;
     CUdeviceptr *global = &library->globals[index * MOST_CARDS + current()->index];
