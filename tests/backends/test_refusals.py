@@ -26,7 +26,7 @@ async def test_a_launch(gpu, driver, on_host):
     assert len(driver.calls("ran")) == 1
 
 
-@pytest.mark.parametrize("call", ["cuLibraryLoad", "cuKernelGetFunction"])
+@pytest.mark.parametrize("call", ["cuLibraryLoad", "cuLibraryGetKernel", "cuKernelGetFunction"])
 @pytest.mark.parametrize(
     ("error", "message"),
     [

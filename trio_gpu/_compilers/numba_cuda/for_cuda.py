@@ -91,6 +91,7 @@ def _load_overload(
         loaded, module = _load_module(compiled._codelibrary)
         compiled.bind()
     except Exception as error:
+        _forget_module(compiled._codelibrary)
         context.check()
         if OUT_OF_MEMORY.name in str(error):
             raise no_memory(f"the code of {name}") from error
@@ -114,12 +115,17 @@ def _load_module(library: Any) -> tuple[Any, Any]:
         loaded = library.get_cufunc()
         return loaded, loaded.module.get_function.__self__
     except ReferenceError:  # it was launched by hand, and then numba's context was reset
-        # The old code object still has its unloaded handle, and would unload that again if dropped.
-        _modules.extend(library._cubin_cache.values())
-        library._cubin_cache.clear()
-        library._cufunc_cache.clear()
+        _forget_module(library)
         loaded = library.get_cufunc()
         return loaded, loaded.module.get_function.__self__
+
+
+def _forget_module(library: Any) -> None:
+    """Have the next load start afresh, since numba cannot load one code object twice."""
+    # The old code object still has its handle. If that is unloaded, dropping it would do so again.
+    _modules.extend(library._cubin_cache.values())
+    library._cubin_cache.clear()
+    library._cufunc_cache.clear()
 
 
 def _read_report(call_helper: Any, report: bytes) -> BaseException | None:
