@@ -7,6 +7,7 @@ process's control groups, and of every group above them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ def cores() -> int:
     return min([len(os.sched_getaffinity(0)), *shares])
 
 
+@functools.cache
 def longest_spin() -> float:
     """For how many seconds a thread that runs a model may spin while it waits for its next call.
 
