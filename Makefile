@@ -18,10 +18,8 @@ BUILD_CORE := $(BIN)/python setup.py --quiet build_ext --inplace
 THREADED := tests/native tests/runtime/test_host_copies.py tests/backends/test_submitter.py \
   tests/backends/test_cards.py tests/api/test_host_arrays.py tests/ops/test_files.py \
   tests/api/test_cancellation.py
-# In the first, forks all write one array at once, to save memory. In the second, two threads bring
-# down two views that overlap, and so may write the same bytes to the same place at once.
-RACING := tests/ops/test_files.py::test_large_calls_behind_held_work_need_few_descriptors \
-  tests/api/test_host_arrays.py::test_overlapping_views_overlap_on_the_device
+# Its forks all write one array at once, to save memory.
+RACING := tests/ops/test_files.py::test_large_calls_behind_held_work_need_few_descriptors
 
 # Makes an environment. Debian and Ubuntu ship Python without ensurepip; the system's pip can fill it.
 new_venv = $(PYTHON) -m venv $(1) || \
@@ -48,7 +46,7 @@ test-asan: .venv/dev-$(TOOLKIT)
 	.ci/sanitize address $(ARGS)
 
 test-tsan: .venv/dev-$(TOOLKIT)
-	.ci/sanitize thread -o 'testpaths=$(THREADED)' $(addprefix --deselect ,$(RACING)) $(ARGS)
+	.ci/sanitize thread -o 'testpaths=$(THREADED)' --deselect $(RACING) $(ARGS)
 
 lint: .venv/dev-$(TOOLKIT)
 	$(BIN)/ruff check .

@@ -100,6 +100,18 @@ async def test_overlapping_views_overlap_on_the_device(gpu, size):
     assert np.array_equal(a, expected)
 
 
+@each_size
+async def test_views_may_lie_inside_another_in_either_order(gpu, size):
+    for inner in (slice(None, -1), slice(1, None), slice(1, -1)):
+        a, expected = np.arange(size), np.arange(size)
+        await gpu.run(write_then_read, a[inner], 0, a, -1, **ONE)
+        await gpu.run(write_then_read, a, 2, a[inner].view(np.uint64), -1, **ONE)
+        expected[inner][0], expected[2] = 5, 5
+        expected[-1] += 1
+        expected[inner][-1] += 1
+        assert np.array_equal(a, expected)
+
+
 async def test_views_of_other_shapes_types_and_orders_overlap_too(gpu):
     a = np.zeros((2, 3), np.int64)
     await gpu.run(write_then_read, a, (1, 0), a.T, (0, 1), **ONE)

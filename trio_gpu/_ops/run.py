@@ -6,9 +6,14 @@ Host arrays that cannot go in an arena get device memory of their own.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
+import numpy as np
+
+from .._arrays.dtypes import has_gaps
 from .._arrays.host import share_memory
 from .._core.blocks import ALIGNMENT, Account, padded
+from .._core.device_state import DeviceState
 from .._runtime.capture import as_stream
 from .._runtime.errors import NotReady
 from .._runtime.queueing import OpQueue
@@ -56,7 +61,7 @@ async def _copy_and_launch(
     nbytes, up, down = call.host_bytes, hosts, [end for end in hosts if end.is_written]
     if call.has_aliases:
         nbytes = _place(plan.name, hosts)
-        up, down = _distinct(up), _distinct(down)
+        up, down = _distinct(up), _without_overlaps(stream.device, _distinct(down))
     read = [end.view for end in hosts if awaited and not end.is_written]
     claim = stream.claims.join([end.view for end in hosts if end.is_written], read)
     try:
@@ -84,6 +89,21 @@ async def _copy_and_launch(
 def _distinct(hosts: Sequence[HostEnd]) -> list[HostEnd]:
     """An array that is passed twice is copied once. Views of different fields are two arrays."""
     return list({(e.offset, e.view.nbytes, e.view.array.dtype): e for e in hosts}.values())
+
+
+def _without_overlaps(device: DeviceState, hosts: Sequence[HostEnd]) -> list[HostEnd]:
+    """Cut contiguous arrays short, so that no two threads write the same bytes at once."""
+    ends, covered = [], 0
+    for end in sorted(hosts, key=attrgetter("view.start")):
+        array, overlap = end.view.array, covered - end.view.start
+        if array.flags.forc and not has_gaps(array.dtype):
+            covered = max(covered, end.view.stop)
+            if overlap > 0:
+                offset = end.offset + overlap
+                end = staged.host_end_of(device, array.ravel("K").view(np.uint8)[overlap:])
+                end.place(offset)
+        ends.append(end)
+    return ends
 
 
 def _place(kernel: str, hosts: Sequence[HostEnd]) -> int:
