@@ -30,6 +30,8 @@ cdef enum:
     FEW_ACCESSES = 4096
     POINTER_BYTES = 8
 
+cdef list NONE_READ = []
+
 
 @cython.final
 cdef class Form:
@@ -226,7 +228,9 @@ cdef class Call(Arguments):
             if end.is_direct and end.is_written:
                 end.add_plain_copy(buffer, False, self.values[end.index], 0)
         if written:
-            self.claim = (<Claims>queue.claims).join(written, [])
+            self.claim = (<Claims>queue.claims).join(written, NONE_READ)
+        # Thousands of calls may now wait, and every garbage collection would visit these.
+        self.values = self.layouts = self.owners = self.config = None
 
     cpdef finish(self, bint succeeded):
         """Copy back the results of a `run` that succeeded, and let go of the call's arrays.
