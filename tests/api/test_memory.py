@@ -172,15 +172,19 @@ async def test_launch_queues_are_bounded(gpu, forks):
     assert (await gpu.to_host(cells) == 1200).all()
 
 
-async def test_staging_is_bounded_and_a_stalled_fork_leaves_some(gpu):
-    data = np.ones(1 << 20, np.uint8)
+async def test_staging_is_bounded_and_stalled_forks_leave_some(gpu):
+    data = np.ones(8 << 20, np.uint8)
     x = await gpu.empty(data.shape, data.dtype)
-    async with gpu.fork() as fork, trio.open_nursery() as nursery:
-        with hold(fork):
-            for _ in range(300):
-                nursery.start_soon(lambda: fork.to_device(data, out=x))
-            await wait_all_tasks_blocked()
-            assert gpu.statistics().pinned_bytes <= (48 << 20) + data.nbytes
+    # Pinned memory cannot be had from the driver under a hold.
+    staging = [await gpu.pinned_empty(data.shape, data.dtype) for _ in range(30)]
+    del staging
+    async with gpu.fork() as a, gpu.fork() as b, gpu.fork() as c, trio.open_nursery() as nursery:
+        with hold(a), hold(b), hold(c):
+            for fork, mebibytes in ((a, 128), (b, 128 + 48), (c, 128 + 2 * 48)):
+                for _ in range(20):
+                    nursery.start_soon(lambda fork: fork.to_device(data, out=x), fork)
+                await wait_all_tasks_blocked()
+                assert gpu.statistics().pinned_bytes == mebibytes << 20
             assert (await gpu.to_host(await gpu.to_device(data))).all()
     assert gpu.statistics().pinned_bytes == 0
 

@@ -11,13 +11,13 @@ import pytest
 import trio
 import trio.testing
 from blake3 import blake3
+from support.common import limit_staging
 from support.kernels import add
 
 import trio_gpu
 from trio_gpu import crypto
 from trio_gpu._api import library
 from trio_gpu._arrays.host import array_at
-from trio_gpu._runtime import staging
 from trio_gpu.crypto import _small
 from trio_gpu.testing import hold, inject_fault
 
@@ -127,7 +127,7 @@ async def test_the_longest_messages_that_share(warm):
 
 async def test_more_calls_than_a_table_or_the_staging_holds(gpu_device, monkeypatch):
     monkeypatch.setattr(_small, "CAPACITY", 16)
-    monkeypatch.setattr(staging, "SHARE", 32 << 10)
+    limit_staging(monkeypatch, 32 << 10)
     async with trio_gpu.open_gpu_executor(gpu_device) as gpu:
         await check_together(gpu, [await make_call(gpu, seed) for seed in range(300)])
 

@@ -202,6 +202,7 @@ def _cramp(patch):
         (limits, "TOTAL", 40),
         (limits, "BACKLOG", 48),
         (staging, "SHARE", 2048),
+        (staging, "SCARCE", 3072),
         (_small, "CAPACITY", 3),
         (staged, "INLINE", 512),
         (staged, "RING", 2048),

@@ -5,17 +5,17 @@ import pytest
 import trio
 from model_programs import HANG
 from model_world import mix
-from support.common import until
+from support.common import limit_staging, until
 
 from trio_gpu import BrokenGpuError, GpuMemoryError, open_gpu_executor
 from trio_gpu._core import limits
-from trio_gpu._runtime import staging
 from trio_gpu.testing import hold, inject_fault
 
 
-async def test_an_upload_gets_staging_from_uploads_that_nobody_waits_for(gpu):
+async def test_an_upload_gets_staging_from_uploads_that_nobody_waits_for(gpu, monkeypatch):
     """When the third begins to wait, the first two have all the staging but have queued nothing."""
-    data = np.zeros(24 << 20, np.uint8)
+    limit_staging(monkeypatch, 2 << 20)
+    data = np.zeros(1 << 20, np.uint8)
     target = await gpu.empty(data.shape, data.dtype)
     with trio.fail_after(HANG):
         await gpu.gather(*[lambda gpu: gpu.to_device(data, out=target)] * 3)
@@ -37,7 +37,7 @@ async def test_an_allocation_does_not_wait_for_a_sync_that_is_over(gpu_device, r
 
 
 async def test_a_copy_that_lacks_staging_under_the_driver_lock_goes_on_after_it(gpu, monkeypatch):
-    monkeypatch.setattr(staging, "SHARE", 256)
+    limit_staging(monkeypatch, 256)
     lock = gpu._stream.device.lock
     with trio.fail_after(HANG):
         async with trio.open_nursery() as nursery:
@@ -55,7 +55,7 @@ async def test_a_copy_that_lacks_staging_under_the_driver_lock_goes_on_after_it(
 
 async def test_a_run_does_not_wait_for_the_staging_that_it_has_just_taken(gpu, monkeypatch):
     """The arena uses up the share, and only then does the same array turn up a second time."""
-    monkeypatch.setattr(staging, "SHARE", 256)
+    limit_staging(monkeypatch, 256)
     host = np.ones(4, np.int64)
     with trio.fail_after(HANG):
         await gpu.run(mix, host, host, 0, grid=1, block=4)

@@ -9,14 +9,13 @@ import trio
 import trio.testing
 from numba import cuda
 from support.cards import H100, on_cards
-from support.common import HANG, ONE, bump, until, until_waiting, warm_counter
+from support.common import HANG, ONE, bump, limit_staging, until, until_waiting, warm_counter
 from support.kernels import cold_add, copy
 
 from trio_gpu import BrokenGpuError, crypto, open_gpu_executor
 from trio_gpu._backends import records
 from trio_gpu._core import limits
 from trio_gpu._ops import staged
-from trio_gpu._runtime import staging
 from trio_gpu.testing import hold
 
 
@@ -222,7 +221,7 @@ async def test_an_op_that_takes_staging_twice_is_not_stopped_by_its_own(gpu, mon
         assert await crypto.sha256(gpu, b"abc") == hashlib.sha256(b"abc").digest()
 
     await digest()
-    monkeypatch.setattr(staging, "SHARE", 4096 + spare)
+    limit_staging(monkeypatch, 4096 + spare)
     async with trio.open_nursery() as nursery:
         with hold(gpu):
             await gpu.to_device(np.zeros(4096, np.uint8))

@@ -13,6 +13,7 @@ import trio
 from numba import cuda
 
 import trio_gpu
+from trio_gpu._runtime import staging
 
 #: Seconds after which something counts as hung. No test depends on how long anything takes.
 HANG = 60
@@ -96,6 +97,12 @@ def run_program(name, *args):
     report = f"{name} {args} ended with {result.returncode}:\n{result.stdout}{result.stderr}"
     assert result.returncode == 0 and result.stdout.endswith("finished\n"), report
     assert "Traceback" not in result.stderr, report
+
+
+def limit_staging(patch, nbytes):
+    """Give each stream that share, however little the others use."""
+    patch.setattr(staging, "SHARE", nbytes)
+    patch.setattr(staging, "SCARCE", 0)
 
 
 def begin():

@@ -10,8 +10,10 @@ from .._core.stream_state import StreamState
 from .errors import NoStaging, NotReady
 from .resources import Resources
 
-#: The most staging that one stream may hold, so that a stalled stream leaves some for the others.
-SHARE = 48 << 20
+#: Once an executor has `SCARCE` bytes of staging in use, a stream may hold only its `SHARE`, so
+#: that a stalled stream leaves some for the others. Until then it may take more, which lets its
+#: large jobs overlap.
+SHARE, SCARCE = 48 << 20, 128 << 20
 #: An arena is sized for up to `_MOST_CALLERS` calls like the one that opens it. It exceeds
 #: `_MOST_BYTES` only if that one call needs more.
 _MOST_CALLERS, _MOST_BYTES = 64, 256 << 10
@@ -36,7 +38,10 @@ class Staging:
         self._is_admitted = False
 
     def is_short(self) -> bool:
-        return self._account.used + self._promised >= SHARE
+        return (
+            self._account.used + self._promised >= SHARE
+            and self._allocator.account.used + self._promised >= SCARCE
+        )
 
     def begin_op(self) -> None:
         """If the share has room now, let the next op take all that it needs, until `end_op`.
@@ -54,7 +59,7 @@ class Staging:
 
     def take_nowait(self, nbytes: int) -> Block:
         """Raises `NoStaging` if the share is used up, and `NotReady` if the pool must grow."""
-        if self._account.used + self._promised >= SHARE and not self._is_admitted:
+        if not self._is_admitted and self.is_short():
             raise NoStaging(_NOT_AT_HAND)
         if (block := self._allocator.take_nowait(nbytes, self._account)) is None:
             raise NotReady(_NOT_AT_HAND)
