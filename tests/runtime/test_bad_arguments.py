@@ -212,6 +212,15 @@ async def test_tuples_nested_without_end_are_an_error(gpu):
     await small_job(gpu)
 
 
+@pytest.mark.parametrize("kind", [list, np.array])
+async def test_a_tensor_whose_shape_is_no_tuple(gpu, torch, kind):
+    class Odd(torch.Tensor):
+        shape = property(lambda self: kind(self.size()))
+
+    tensor = torch.ones(2, 3).as_subclass(Odd)
+    assert (await gpu.to_host(await gpu.to_device(tensor))).tolist() == [[1] * 3] * 2
+
+
 async def test_sizes_whose_sum_is_beyond_64_bits_do_not_pass_for_small(gpu):
     huge = np.broadcast_to(np.uint8(0), 2**63 - 1)
     await gpu.run(idle, huge[:2], huge[:2], grid=1, block=1)

@@ -1,6 +1,7 @@
 """PyTorch's and CuPy's arrays, read directly. Either protocol would cost more than a launch."""
 
 import sys
+from operator import index
 
 import numpy as np
 
@@ -85,7 +86,8 @@ cdef Foreign read_tensor(tensor, int gpu):
     try:
         if tensor.layout is not strided:
             raise TypeError
-        shape = (<tuple>tensor.shape)[:]
+        size = tensor.shape  # a subclass may give any object
+        shape = (<tuple>size)[:] if isinstance(size, tuple) else tuple(map(index, size))
         if not tensor.is_contiguous():
             strides = tuple([step * item.itemsize for step in tensor.stride()])
     except (RuntimeError, TypeError):  # nested tensors have no plain shape
