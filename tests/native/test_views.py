@@ -99,7 +99,12 @@ def test_items_that_overlap_or_have_many_axes_are_read(array):
 
 def test_an_array_cannot_be_resized_while_it_or_a_part_of_it_has_a_view():
     owner = np.zeros(8)
-    for part in (lambda: owner, lambda: owner[2:][::2]):
+    for part in (
+        lambda: owner,
+        lambda: owner[2:][::2],
+        lambda: np.asarray(memoryview(owner[2:])),
+        lambda: np.lib.stride_tricks.sliding_window_view(owner, 2),
+    ):
         view = host_view(part())
         with pytest.raises(ValueError, match="resize"):
             owner.resize(1 << 20, refcheck=False)

@@ -138,9 +138,8 @@ cdef HostView view_of(np.ndarray array, bint fortran, tuple fields):
     while np.PyArray_BASE(owner) and np.PyArray_Check(<object>np.PyArray_BASE(owner)):
         owner = <np.ndarray>np.PyArray_BASE(owner)
     host.pin, host.owns_memory = PyWeakref_NewRef(owner, None), not np.PyArray_BASE(owner)
-    if not host.owns_memory and PyObject_CheckBuffer(<object>np.PyArray_BASE(owner)):
-        # NumPy may have let go of the buffer, so that a bytearray could shrink or a map be closed.
-        host.pin = host.pin, memoryview(<object>np.PyArray_BASE(owner))
+    if not host.owns_memory:
+        host.pin = pin_bases(<object>np.PyArray_BASE(owner), host.pin)
     view.data, view.nbytes = np.PyArray_BYTES(array), np.PyArray_NBYTES(array)
     view.run = view.nbytes
     host.start, host.stop = <size_t>view.data, <size_t>view.data + view.nbytes
@@ -148,6 +147,18 @@ cdef HostView view_of(np.ndarray array, bint fortran, tuple fields):
     if view.nbytes and (fields or not np.PyArray_CHKFLAGS(array, packed)):
         find_axes(host, fortran, fields)
     return host
+
+
+cdef pin_bases(base, pin):
+    """Add to `pin` whatever keeps an array's base, and those behind it, from being resized."""
+    while base is not None:
+        if np.PyArray_Check(base):  # behind a memoryview, or the base that `as_strided` makes
+            pin = pin, PyWeakref_NewRef(base, None)
+        elif PyObject_CheckBuffer(base):
+            # NumPy may have let go of the buffer, so a bytearray could shrink or a map be closed.
+            pin = pin, memoryview(base)
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    return pin
 
 
 cdef int find_axes(HostView host, bint fortran, tuple fields) except -1:
