@@ -1,5 +1,6 @@
 """The order in which work gets in, what counts against its bounds, and what it costs."""
 
+import contextlib
 import hashlib
 import threading
 
@@ -137,7 +138,7 @@ async def test_all_that_launch_nowait_accepts_is_in_the_stream_that_a_user_has(g
 
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
 @pytest.mark.parametrize("size", [2, staged.INLINE // 4])
-@pytest.mark.parametrize("way", ["run", "to_device"])
+@pytest.mark.parametrize("way", ["run", "to_device", "to_device on a fork"])
 async def test_a_pinned_array_is_read_after_an_earlier_copy_to_it(gpu, way, size, step):
     pinned, found = await gpu.pinned_empty(size * step, np.int64), np.zeros(2, np.int64)
     sevens = await gpu.to_device(np.full(size * step, 7))
@@ -145,8 +146,9 @@ async def test_a_pinned_array_is_read_after_an_earlier_copy_to_it(gpu, way, size
     async def read():
         if way == "run":
             await gpu.run(copy, found, pinned[::step], grid=1, block=2)
-        else:
-            found[:] = (await gpu.to_host(await gpu.to_device(pinned[::step])))[:2]
+            return
+        async with gpu.fork() if "fork" in way else contextlib.nullcontext(gpu) as reader:
+            found[:] = (await reader.to_host(await reader.to_device(pinned[::step])))[:2]
 
     await read()
     async with trio.open_nursery() as nursery:

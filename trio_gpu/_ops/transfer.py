@@ -155,6 +155,8 @@ async def follow_copies_to(queue: OpQueue, ends: Sequence[HostEnd]) -> None:
     for end in ends:
         if end.pinned is not None and not end.is_direct:
             stream = as_stream(queue)
-            if stream.state.shared or stream.state.uses(end.pinned):
+            # Another context's copy counts too, as this one may follow it by a fork or an event.
+            others = stream.device.streams.copy()
+            if stream.state.shared or any(each.uses(end.pinned) for each in others):
                 stream.check()
                 return await stream.waits.reach(stream.enqueuer.record())
