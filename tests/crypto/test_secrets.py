@@ -2,6 +2,7 @@
 
 import gc
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,6 +118,22 @@ async def test_nor_does_our_array_that_came_as_a_tensor(gpu, watch, strided):
     tensor = torch.from_dlpack(array)
     await crypto.sha256(gpu, tensor.view(-1, 40)[:, :20] if strided else tensor)
     del array, tensor
+    assert not await watch.finds_plaintext()
+
+
+@pytest.mark.parametrize("strided", [False, True])
+async def test_nor_does_our_copy_of_a_result_that_became_a_tensor(gpu, watch, strided):
+    torch = pytest.importorskip("torch")
+    cipher, nonce = crypto.AESGCM(bytes(16)), bytes(12)
+    sealed = await gpu.to_device(await cipher.encrypt(gpu, nonce, watch.plain))
+    tensor = torch.from_dlpack(await cipher.decrypt(gpu, nonce, sealed))
+    # The CPU device would take a plain tensor as data on the host.
+    theirs = SimpleNamespace(
+        __dlpack__=tensor.__dlpack__, __dlpack_device__=tensor.__dlpack_device__
+    )
+    await gpu.trim()  # so that the copy gets no span that is marked already
+    watch.blocks.clear()
+    await gpu.to_host(tensor.view(-1, 40)[:, :20] if strided else await gpu.to_device(theirs))
     assert not await watch.finds_plaintext()
 
 

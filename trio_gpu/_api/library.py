@@ -165,7 +165,7 @@ async def empty(gpu: GpuContext, count: int, dtype: DTypeLike = _BYTE) -> Device
         array = DeviceArray(queue.device, block, block.address, layout)
     else:
         array = await gpu._call(copy.uninitialized, gpu._account, layout)
-    array._block.mark_secret()
+    queue.device.mark_secret(array._block)
     return array
 
 

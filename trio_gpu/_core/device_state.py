@@ -47,6 +47,8 @@ class DeviceState:
         #: Whether a secret has ever been put in another library's array. That array may be a view
         #: of one that we exported, so from then on every exported block is treated as secret.
         self._exports_hold_secrets = False
+        #: Whether any array has been marked as secret, so that another library may have a secret.
+        self.has_had_secrets = False
         self.holds: set[Hold] = set()
         #: A function for each executor, which any thread may call to have it retire finished work.
         self.reclaimers: set[Callable[[], None]] = set()
@@ -82,6 +84,7 @@ class DeviceState:
 
     def mark_secret(self, owner: object) -> None:
         """Mark an array's memory as secret. `owner` is a `Block`, or another library's object."""
+        self.has_had_secrets = True
         if type(owner) is Block:
             owner.mark_secret()
         else:

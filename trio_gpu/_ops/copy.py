@@ -145,6 +145,7 @@ async def borrow(
     if theirs.contiguous:
         return DeviceArray(device, borrowed, borrowed.address, ours, _UNKNOWN)
     packed = await uninitialized(queue, account, ours)
+    _pass_on_secrecy(queue, borrowed, packed)
     await strided.pack(queue, borrowed, packed)
     return packed
 
@@ -209,7 +210,7 @@ async def _convert_to_device(queue: OpQueue, account: Account, data: Any, out: A
         return await _to_device(queue, account, data, target)
     whole = await uninitialized(queue, account, target._layout)
     await _to_device(queue, account, data, whole)
-    _pass_on_secrecy(queue, whole, target)
+    _pass_on_secrecy(queue, whole._block, target)
     await strided.copy_fields(queue, whole, target)
     return target
 
@@ -272,14 +273,15 @@ async def _copy(
         return target
     if distance < source.nbytes:
         source = await _copy(queue, account, source, None)
-    _pass_on_secrecy(queue, source, target)
+    _pass_on_secrecy(queue, source._block, target)
     record = command(COPY, target._address, source._address, source.nbytes)
     await queue.enqueue(add_records, ([record], (source._block, target._block)))
     return target
 
 
-def _pass_on_secrecy(queue: OpQueue, source: DeviceArray, target: DeviceArray) -> None:
-    if type(source._block) is Block and source._block.span.secret:
+def _pass_on_secrecy(queue: OpQueue, source: object, target: DeviceArray) -> None:
+    """`source` owns the memory. Another library's array may be a view of any secret of ours."""
+    if source.span.secret if type(source) is Block else queue.device.has_had_secrets:
         queue.device.mark_secret(target._block)
 
 
