@@ -20,11 +20,12 @@ import trio
 from trio_gpu import LostReplicaError, open_replicas
 
 from .setups import die, echo, record
-from .watching import children, lines, until
-
-pytestmark = pytest.mark.quick_starts
+from .watching import children, lines
 
 LONG = os.environ.get("TRIO_GPU_LONG_TESTS") == "1"
+# A long run has ten restarts or more, and on a busy GPU machine each can take a minute.
+pytestmark = [pytest.mark.quick_starts, *[pytest.mark.timeout(1200)] * LONG]
+
 CALLS, CLIENTS, MISHAPS, KILLS = (2000, 12, 6, 3) if LONG else (600, 12, 3, 2)
 SIZES = (1, 1, 1, 1, 20_000, 100_000)
 
@@ -73,7 +74,9 @@ class Chaos:
         return [tuple(map(int, line.split(":"))) for line in lines(self.log)]
 
     async def cancel_once_begun(self, number, scope):
-        await until(lambda: number in dict(self.runs()))
+        # Any number of restarts may come first, so only the test's own timeout limits this wait.
+        while number not in dict(self.runs()):
+            await trio.sleep(0.005)
         scope.cancel()
 
     async def call(self, replicas, number):
