@@ -114,6 +114,8 @@ async def test_no_repr_of_the_users_is_called(gpu_device):
         def __repr__(self):
             pytest.fail("it was called")
 
+        __name__ = property(__repr__)
+
         def __call__(self, error):
             raise error
 
@@ -140,9 +142,11 @@ async def test_a_timeline_shows_each_function_on_both_sides(gpu_device, tmp_path
     ):
         for fn in (Model(), functools.partial(Model().forward), int):
             await fork.run_sync(fn)
+        for fn in (np.sum, np.exp, functools.cache(abs), int.bit_length):
+            await fork.run_sync(fn, 1)
     for kind in ("function", "kernel"):
         names = [span["name"] for span in spans_of(trace(timeline, tmp_path), kind)]
-        assert names == ["Model", "forward", "int"]
+        assert names == ["Model", "forward", "int", "sum", "exp", "abs", "bit_length"]
     assert "▓ forward" in str(timeline) and "█ forward" in str(timeline)
     picture(timeline, tmp_path)
 

@@ -21,11 +21,12 @@ user, those waits skip the buffer.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
+from types import CoroutineType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -48,9 +49,11 @@ def _name_of(fn: object) -> str:
     """This runs none of the user's code. A model's `repr` can take milliseconds, or raise."""
     while type(fn) is partial or type(fn) is MethodType:
         fn = fn.func if isinstance(fn, partial) else fn.__func__
-    if type(fn) is FunctionType or type(fn) is BuiltinFunctionType or type(fn) is type:
-        return fn.__name__
-    return type(fn).__name__
+    name = inspect.getattr_static(fn, "__name__", None)
+    if type(name) in (GetSetDescriptorType, MemberDescriptorType):  # an attribute written in C
+        with contextlib.suppress(AttributeError, TypeError):
+            name = name.__get__(fn)
+    return name if type(name) is str else type(fn).__name__
 
 
 class _Call(Call, Generic[T]):
