@@ -1,7 +1,9 @@
 """Losing replicas, replacing them, and leaving the block."""
 
+import contextlib
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -46,6 +48,16 @@ async def test_a_death_costs_the_call_that_had_begun_and_no_other(gate, log, cap
         assert await replicas.call(echo, 1) == 1
         with pytest.raises(LostReplicaError, match="SystemExit: 3"):
             await replicas.call(sys.exit, 3)
+
+
+async def test_restarts_back_off_until_a_replica_has_begun_a_call(tmp_path, caplog):
+    async with open_replicas(setups.unless_told, tmp_path, devices=CPU) as replicas:
+        for count in 1, 2:
+            os.kill(int(lines(tmp_path / "starts")[-1]), signal.SIGKILL)
+            await until(lambda n=count: (s := replicas.statistics()).restarts == n and s.ready)
+        with pytest.raises(LostReplicaError):
+            await replicas.call(die)
+    assert re.findall(r"restarting after (\S+) s", caplog.text) == ["0.1", "0.2", "0"]
 
 
 async def test_kill_after_ends_native_code_and_spares_the_call_behind_it(gate, log, caplog):
@@ -227,11 +239,17 @@ def crash(device):
     os._exit(4)
 
 
+@contextlib.contextmanager
+def blocking_manager(device):
+    yield echo
+
+
 @pytest.mark.parametrize(
     ("args", "options", "kind", "message"),
     [
         ((crash,), {}, LostReplicaError, "on cpu did not start.*status 4"),
         ((echo,), {}, TypeError, "must return a blocking function"),
+        ((blocking_manager,), {}, TypeError, "or an async context manager"),
         ((lambda device: print,), {}, TypeError, "setup cannot be pickled(?s:.*)top level"),
         ((echo, threading.Lock()), {}, TypeError, "arguments of setup cannot be pickled"),
         ((trio.sleep,), {}, TypeError, "plain function"),

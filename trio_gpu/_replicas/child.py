@@ -92,7 +92,7 @@ def _run(channel: Channel, preparation: Message) -> None:
     made = setup(info, *unpack(channel.receive().packet, "the arguments of setup"))
     if hasattr(made, "__aenter__"):
         trio.run(_serve_async, channel, device, made)
-    elif callable(made) and not inspect.iscoroutinefunction(made):
+    elif _is_blocking_function(made):
         _serve(channel, device, made)
     else:
         raise TypeError(
@@ -100,6 +100,12 @@ def _run(channel: Channel, preparation: Message) -> None:
             f"async function, not {made!r}"
         )
     channel.send(Kind.RESULT, 0, pack(None, ""))
+
+
+def _is_blocking_function(made: object) -> bool:
+    # What `contextlib.contextmanager` makes can be called too, but only as a decorator.
+    is_manager = isinstance(made, contextlib.ContextDecorator)
+    return callable(made) and not (is_manager or inspect.iscoroutinefunction(made))
 
 
 def _import_setup(channel: Channel, preparation: Message) -> Any:
