@@ -1,9 +1,11 @@
 """A call returns its result and nothing else, however long `out` is."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
-from trio_gpu import DeviceArray
+from trio_gpu import DeviceArray, open_gpu_executor
 
 from .calls import CALLS, GCM, ROW, check
 from .ciphers import HOMES, NONCE, seal
@@ -41,6 +43,15 @@ async def test_decrypting_in_place_returns_no_old_tail(gpu, either_launch, name,
     call = CALLS[name]
     sealed = await housed(gpu, home, call.given(PLAIN))
     assert await contents(gpu, await call.run(gpu, sealed, out=sealed)) == PLAIN
+
+
+def test_every_call_gives_its_result_to_an_asyncio_task(gpu_device):
+    async def main():
+        async with open_gpu_executor(gpu_device) as gpu:
+            for call in CALLS.values():
+                await check(gpu, call, await call.run(gpu, call.given(PLAIN)), PLAIN)
+
+    asyncio.run(main())
 
 
 async def test_another_librarys_longer_out_gives_a_view_that_keeps_it_alive(gpu):
