@@ -88,6 +88,11 @@ def by_blocks(a):
 
 
 @cuda.jit
+def by_threads(a):
+    a[cuda.grid(1), cuda.threadIdx.y] = 1
+
+
+@cuda.jit
 def diagonal(a):
     i, j = cuda.grid(2)
     if i == j and i < a.shape[0]:
@@ -102,6 +107,8 @@ def diagonal(a):
         (count_2d, (4, 5), (20,), r"`threads=\(20, 1\)`"),
         (through_a_function, (256, 5), 20, "no count for y"),
         (by_blocks, (256, 5), 20, "no count for y"),
+        (by_blocks, (16, 32), (16, 32), "by blockIdx.y alone"),
+        (by_threads, (16, 32), (16, 32), "by threadIdx.y alone"),
         (count_3d, (2, 3, 4), 24, "no count for y or z"),
         (count_3d, (2, 3, 4), (6, 4), r"no count for z.*`threads=\(6, 4, 1\)`"),
         (count_1d, (20,), (4, 5), "does not index along y.*5 times"),

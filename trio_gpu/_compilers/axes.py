@@ -23,6 +23,8 @@ from .parameters import Axes
 
 #: PTX's special registers. With an "n", one is a size and not a position.
 _SPECIAL = re.compile(r"(?:%|\.sreg\.)(n?)(?:tid|ctaid|clusterid)\.([xyz])\b")
+_THREAD = re.compile(r"(?:%|\.sreg\.)tid\.([xyz])\b")
+_BLOCK = re.compile(r"(?:%|\.sreg\.)(?:ctaid|clusterid)\.([xyz])\b")
 _IN_C = re.compile(r"\b(?:threadIdx|blockIdx)\s*\.\s*([xyz])\b")
 #: With any of these, C++ may use an axis without naming its index.
 _HIDDEN_IN_C = re.compile(r'\.\s*[yz]\b|#\s*include\s*(?:"|<(?:coop|cub/))')
@@ -46,12 +48,16 @@ def of_functions(functions: Iterable[Sequence[Step]]) -> Axes:
 
 
 def combined(parts: Iterable[Axes]) -> Axes:
-    indexed: set[str] = set()
-    seen: set[str] = set()
+    whole = Axes(frozenset(), frozenset(), frozenset(), frozenset())
     for part in parts:
-        indexed |= part.indexed
-        seen |= part.seen
-    return Axes(frozenset(indexed), frozenset(seen))
+        whole = Axes(*map(frozenset.union, whole, part))
+    return whole
+
+
+def with_positions(axes: Axes, code: str) -> Axes:
+    """Note which positions a kernel reads, given all of its PTX or LLVM IR."""
+    by_thread, by_block = frozenset(_THREAD.findall(code)), frozenset(_BLOCK.findall(code))
+    return axes._replace(by_thread=by_thread, by_block=by_block)
 
 
 def of_text(text: str) -> Axes:
@@ -80,7 +86,9 @@ def of_llvm(modules: Sequence[str], kernel: str) -> Axes:
     if named.indexed <= {"x"}:  # as for most kernels, which are spared the optimizer
         return named
     functions = writes.flattened(modules, kernel)
-    return named if functions is None else of_functions(map(_llvm_steps, functions))
+    if functions is None:
+        return named
+    return with_positions(of_functions(map(_llvm_steps, functions)), "\n".join(functions))
 
 
 def _llvm_steps(function: str) -> list[Step]:

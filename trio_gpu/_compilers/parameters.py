@@ -58,6 +58,9 @@ class Axes(NamedTuple):
     indexed: frozenset[str]
     #: Those whose position or size it may read at all.
     seen: frozenset[str]
+    #: Those along which it may read a thread's position in its block, and a block's in the grid.
+    by_thread: frozenset[str] = frozenset("xyz")
+    by_block: frozenset[str] = frozenset("xyz")
 
 
 class Parameters(list[Parameter]):

@@ -63,7 +63,8 @@ def axes_of(ptx: str, entry: str) -> Axes | None:
         return None
     calls = {name: [*bodies.keys() & _NAME.findall(body)] for name, body in bodies.items()}
     reached = traced_back([entry], defaultdict(list, calls))
-    return axes.of_functions(_steps(bodies[name]) for name in reached)
+    code = [bodies[name] for name in reached]
+    return axes.with_positions(axes.of_functions(map(_steps, code)), "\n".join(code))
 
 
 def _steps(body: str) -> list[axes.Step]:

@@ -12,6 +12,7 @@ cdef class Config:
     cdef int cover_threads(self) except -1
     cdef int fit(self, LaunchPlan plan, list layouts, bint compiled_for_it) except -1
     cdef int check_axes(self, LaunchPlan plan) except -1
+    cdef int check_position(self, LaunchPlan plan, int axis) except -1
     cdef int check_items(self, LaunchPlan plan, list layouts) except -1
     cdef long long block_threads(self) noexcept
     cdef double all_threads(self) noexcept
