@@ -2,8 +2,11 @@
 
 import os
 
+import numpy as np
 import pytest
+from support.cards import T4, on_cards
 
+from trio_gpu import GpuMemoryError, open_gpu_executor
 from trio_gpu._backends import machine
 
 GIB = 1 << 30
@@ -56,3 +59,16 @@ def test_version_1_is_read_where_the_container_sees_its_own_group_as_the_root(co
 
 def test_a_system_without_control_groups_has_no_limit(container):
     assert (machine.cores(), machine.memory_capacity()) == (64, 32 * GIB)
+
+
+@on_cards(T4, fresh=True)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+async def test_a_device_keeps_to_the_containers_bounds(monkeypatch, device):
+    monkeypatch.setattr(machine, "memory_capacity", lambda: 180 << 20)
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    async with open_gpu_executor(device) as gpu:
+        assert gpu._stream.device.backend.cores == 1
+        for make in [gpu.pinned_empty] + [gpu.empty] * (device == "cpu"):
+            kept = await make(100 << 20, np.uint8)
+            with pytest.raises(GpuMemoryError):
+                await make(kept.shape, np.uint8)

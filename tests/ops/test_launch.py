@@ -11,6 +11,7 @@ from support.cards import H100, on_cards
 from support.common import ONE
 from support.kernels import add, copy
 
+from trio_gpu._compilers import kernel_for
 from trio_gpu._compilers.numba_cuda import NumbaKernel, abi
 
 
@@ -54,3 +55,14 @@ async def test_a_mapped_array_and_a_plain_view_of_it_are_refused(gpu):
     for args in (np.asarray(mapped), mapped), (mapped, np.asarray(mapped)):
         with pytest.raises(ValueError, match="in place"):
             await gpu.run(copy, *args, **ONE)
+
+
+async def test_nothing_is_kept_for_a_shape_or_a_grid(gpu):
+    async def add_to(size):
+        array = np.zeros(2 * size, np.int64)
+        await gpu.run(add, array[::2], size, grid=size, block=1)
+        assert array.tolist() == [size, 0] * size
+        kernel = kernel_for(gpu._stream.device, add)
+        return len(kernel.forms), len(kernel.plans), len(kernel.compiled)
+
+    assert len({await add_to(size) for size in range(1, 40)}) == 1
