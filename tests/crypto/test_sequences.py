@@ -104,6 +104,27 @@ async def test_a_pinned_item_is_read_after_the_copy_that_fills_it(gpu, many, dig
 
 
 @either_hash
+@pytest.mark.parametrize("read", ["as rows", "as items", "as offsets"])
+async def test_so_is_a_strided_view_of_pinned_memory(gpu, many, digests, read):
+    values = np.arange(8, 32, dtype=np.uint32).reshape(4, 6)
+    pinned, source = await gpu.pinned_empty(values.shape, values.dtype), await gpu.to_device(values)
+    rows, data, out = pinned[:3, ::2], noise(32), bytearray(96)
+    call, messages = partial(many, gpu, rows), [row.tobytes() for row in values[:3, ::2]]
+    if read == "as items":
+        call = partial(many, gpu, list(rows))
+    elif read == "as offsets":
+        call = partial(many, gpu, data, offsets=pinned[:, 0])
+        messages = [data[8:14], data[14:20], data[20:26]]
+    await call()
+    async with trio.open_nursery() as nursery:
+        with hold(gpu):
+            for step in partial(gpu.to_host, source, out=pinned), partial(call, out=out):
+                nursery.start_soon(step)
+                await trio.testing.wait_all_tasks_blocked()
+    assert out == digests(messages)
+
+
+@either_hash
 async def test_an_out_that_overlaps_a_host_item_is_refused(gpu, many, digests):
     table = np.frombuffer(bytearray(noise(400)), np.uint8).reshape(4, 100)
     for item in table[0, 90:], table[:, 40]:

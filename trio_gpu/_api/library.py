@@ -99,11 +99,11 @@ def is_on_device(gpu: GpuContext, value: object) -> bool:
 
 
 def is_ordinary(gpu: GpuContext, buffer: Any) -> bool:
-    """Whether flat bytes are in host memory that no queued work can be using."""
+    """Whether bytes are in host memory that no queued work can be using."""
     if type(buffer) is bytes:
         return True
     on_host = type(buffer) is not DeviceArray
-    return on_host and host.pinned_block(gpu._queue.device, buffer) is None
+    return on_host and host.pinned_owner(gpu._queue.device, buffer) is None
 
 
 async def device_bytes(gpu: GpuContext, value: object, *, writable: bool = False) -> DeviceArray:

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 from trio import WouldBlock
 
 from .._arrays.device_array import DeviceArray
-from .._arrays.host import pinned_block
+from .._arrays.host import pinned_owner
 from .._core.blocks import Account, Block
 from .._core.commands import CommandBuffer
 from .._runtime.errors import NotReady
@@ -101,7 +101,7 @@ class OpenBuffer:
     def retain(self, array: Any) -> None:
         """Keep an array, pinned or on the device, in use until the buffer's work has ended."""
         on_device, device = type(array) is DeviceArray, self._stream.device
-        self._state.buffer.retained.add(array._block if on_device else pinned_block(device, array))
+        self._state.buffer.retained.add(array._block if on_device else pinned_owner(device, array))
 
     def has_company(self, is_ordered: bool) -> bool:
         """Whether a new launch would wait here long enough for others to join it."""

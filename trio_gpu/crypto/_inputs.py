@@ -191,7 +191,10 @@ async def read_data(gpu: GpuContext, data: object, name: str = "data") -> Buffer
     if library.is_on_device(gpu, data):
         return await library.device_bytes(gpu, data)
     array = host_view(await converted(gpu, data, name), name)
-    return await host_work(gpu, 0 if array.flags.c_contiguous else array.nbytes, flatten, array)
+    if array.flags.c_contiguous:
+        return flatten(array)
+    await wait_if_pinned(gpu, array)
+    return await host_work(gpu, array.nbytes, flatten, array)
 
 
 async def read_out(gpu: GpuContext, out: object, place: object, nbytes: int) -> tuple[Buffer, Any]:
@@ -300,7 +303,7 @@ async def deliver(gpu: GpuContext, result: DeviceArray, target: Buffer) -> None:
     await gpu.synchronize()
 
 
-async def _wait_if_pinned(gpu: GpuContext, buffer: Buffer) -> None:
+async def wait_if_pinned(gpu: GpuContext, buffer: NDArray[Any]) -> None:
     """Before the host touches pinned memory, wait for the queued copies that may use it."""
     if not library.is_ordinary(gpu, buffer):
         await gpu.synchronize()
@@ -310,14 +313,14 @@ async def fetch(gpu: GpuContext, buffer: Buffer) -> bytes:
     """What a short buffer holds after the work that is queued so far."""
     if not isinstance(buffer, np.ndarray):
         return (await gpu.to_host(buffer)).tobytes()
-    await _wait_if_pinned(gpu, buffer)
+    await wait_if_pinned(gpu, buffer)
     return buffer.tobytes()
 
 
 async def clear(gpu: GpuContext, target: Buffer) -> None:
     """Wait until `target` holds only zeros."""
     if isinstance(target, np.ndarray):
-        await _wait_if_pinned(gpu, target)
+        await wait_if_pinned(gpu, target)
         await host_work(gpu, target.size, target.fill, 0)
     else:
         await gpu.to_device(0, out=target)

@@ -36,6 +36,7 @@ from ._inputs import (
     read_out,
     refuse_text,
     size_of,
+    wait_if_pinned,
 )
 from ._kernels.sha256 import DIGEST_BYTES
 
@@ -210,6 +211,7 @@ async def _as_integers(gpu: GpuContext, offsets: Any) -> NDArray[Any]:
         )
     else:
         given = host_view(await converted(gpu, offsets, "offsets"), "offsets")
+        await wait_if_pinned(gpu, given)
     if given.ndim != 1 or given.size == 0:
         raise ValueError(f"offsets has shape {given.shape}: pass n + 1 integers for n messages")
     if given.dtype.kind not in "iu":
