@@ -154,6 +154,8 @@ async def test_calls_that_write_plain_bytes_refuse_such_a_view(gpu, tmp_path):
         lambda: gpu.read_file(path, out=on_device),
         lambda: encrypt(out=on_device),
         lambda: encrypt(out=view),
+        lambda: encrypt(out=memoryview(view)),
+        lambda: gpu.to_host(on_device, out=memoryview(view)),
     ):
         with pytest.raises(ValueError, match="gaps between its fields"):
             await call()

@@ -115,11 +115,6 @@ def pinned_owner(device: DeviceState, array: HostArray) -> object | None:
     return None
 
 
-def pinned_block(device: DeviceState, array: HostArray) -> object | None:
-    """As `pinned_owner`, but only for a contiguous array, which the device copies directly."""
-    return pinned_owner(device, array) if array.flags.c_contiguous else None
-
-
 def needs_converting(data: Any) -> bool:
     """Whether `as_array` has to run another library's code, which may copy or read a file."""
     if isinstance(data, (bytes, np.ndarray, np.generic)) or imports.is_tensor(data):
@@ -167,8 +162,11 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
         raise ValueError("out is read-only: pass a writable NumPy array or a bytearray")
     if not array.flags.forc:
         check_items_apart(array)
-    if any_dtype and array.dtype.names and may_hide_fields(array.dtype, _whole(array).dtype):
-        raise hidden_fields_error()
+    # A memoryview of records is written as plain bytes too.
+    viewed = out.obj if type(out) is memoryview and out.itemsize > 1 else None
+    for table in (array if any_dtype else None, viewed):
+        if isinstance(table, np.ndarray) and may_hide_fields(table.dtype, _whole(table).dtype):
+            raise hidden_fields_error()
     # An object that converts by copying gives other memory each time that it is asked.
     if array is not out and array.size and not is_bytes_like(out):
         again = as_array(out, "out", any_dtype=any_dtype)
