@@ -20,7 +20,8 @@ from typing import Annotated, NamedTuple
 import torch
 import transformers
 from fastapi import Body, FastAPI, HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
 
 import trio_gpu
 
@@ -100,6 +101,13 @@ async def lifespan(app):
 
 
 app = FastAPI(lifespan=lifespan)
+
+
+@app.exception_handler(RequestValidationError)
+async def refuse(request, error):
+    """FastAPI's own reply repeats the bad input, and fails on one that it cannot encode."""
+    first = error.errors()[0]
+    return JSONResponse({"detail": f"{first['loc'][-1]}: {first['msg']}"}, 422)
 
 
 async def continuation(prompt, max_tokens):

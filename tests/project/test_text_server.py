@@ -131,6 +131,9 @@ def test_a_bad_request_is_refused_and_the_next_is_served(small_model):
                 response = await client.post("/generate", json=body)
                 assert (response.status_code, problem in response.text) == (422, True)
             headers = {"content-type": "application/json"}
+            for content in r'{"prompt": ["\ud83d"]}', '{"prompt": "a", "max_tokens": NaN}':
+                response = await client.post("/generate", content=content, headers=headers)
+                assert (response.status_code, "Input should be" in response.text) == (422, True)
             halved = await client.post(
                 "/generate", content=r'{"prompt": "\ud83d"}', headers=headers
             )
