@@ -239,6 +239,17 @@ def crash(device):
     os._exit(4)
 
 
+@contextlib.asynccontextmanager
+async def yielding_a_blocking_function(device):
+    yield len
+
+
+async def test_an_async_manager_must_yield_an_async_function():
+    async with open_replicas(yielding_a_blocking_function, devices=CPU) as replicas:
+        with pytest.raises(TypeError, match="must yield an async function"):
+            await replicas.call("abc")
+
+
 @contextlib.contextmanager
 def blocking_manager(device):
     yield echo

@@ -8,7 +8,7 @@ import multiprocessing.spawn
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -202,7 +202,7 @@ async def _serve_async(channel: Channel, device: Device, manager: Any) -> None:
         while (message := await _receive(channel)).kind == Kind.CALL:
             try:
                 try:
-                    result = await async_fn(*_arguments(message.packet))
+                    result = await _checked(async_fn(*_arguments(message.packet)))
                 finally:
                     await _wait_for_executors()
             except Exception as error:
@@ -210,6 +210,15 @@ async def _serve_async(channel: Channel, device: Device, manager: Any) -> None:
             else:
                 calls.succeed(message.number, result)
                 del result
+
+
+def _checked(call: object) -> Awaitable[object]:
+    if not inspect.isawaitable(call):
+        raise TypeError(
+            "setup's context manager must yield an async function, and this one returned a "
+            f"{type(call).__name__}: for a blocking function, have `setup` return it"
+        )
+    return call
 
 
 async def _receive(channel: Channel) -> Message:
