@@ -177,8 +177,8 @@ def set_up(int cores):
     """Make the thread pools, leaving a core each to the event loop and the submitting thread."""
     global for_memory, for_files, copiers_forks
     if not for_files or copiers_forks != threads.forks():
-        most = min(max(cores - 2, 2), cores, 8)
-        for_memory = new_copiers("trio_gpu copy", most, min(cores - 2, 4))
+        most = min(max(cores - 2, 2), cores, MOST_IN_HAND)
+        for_memory = new_copiers("trio_gpu copy", most, min(cores - 2, cores // 2, 8))
         for_files = new_copiers("trio_gpu file", 32, 0)
         copiers_forks = threads.forks()
 
