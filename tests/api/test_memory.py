@@ -172,16 +172,19 @@ async def test_launch_queues_are_bounded(gpu, forks):
     assert (await gpu.to_host(cells) == 1200).all()
 
 
-async def test_staging_is_bounded_and_stalled_forks_leave_some(gpu):
-    data = np.ones(8 << 20, np.uint8)
+@pytest.mark.parametrize(
+    ("size", "totals"), [(8, (128, 176, 224)), (4, (64, 128, 176)), (2, (48, 96, 144))]
+)
+async def test_staging_is_bounded_and_stalled_forks_leave_some(gpu, size, totals):
+    data = np.ones(size << 20, np.uint8)
     x = await gpu.empty(data.shape, data.dtype)
     # Pinned memory cannot be had from the driver under a hold.
-    staging = [await gpu.pinned_empty(data.shape, data.dtype) for _ in range(30)]
+    staging = [await gpu.pinned_empty(data.shape, data.dtype) for _ in range(240 // size)]
     del staging
     async with gpu.fork() as a, gpu.fork() as b, gpu.fork() as c, trio.open_nursery() as nursery:
         with hold(a), hold(b), hold(c):
-            for fork, mebibytes in ((a, 128), (b, 128 + 48), (c, 128 + 2 * 48)):
-                for _ in range(20):
+            for fork, mebibytes in zip((a, b, c), totals, strict=True):
+                for _ in range(30):
                     nursery.start_soon(lambda fork: fork.to_device(data, out=x), fork)
                 await wait_all_tasks_blocked()
                 assert gpu.statistics().pinned_bytes == mebibytes << 20

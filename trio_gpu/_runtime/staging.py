@@ -10,10 +10,11 @@ from .._core.stream_state import StreamState
 from .errors import NoStaging, NotReady
 from .resources import Resources
 
-#: Once an executor has `SCARCE` bytes of staging in use, a stream may hold only its `SHARE`, so
-#: that a stalled stream leaves some for the others. Until then it may take more, which lets its
-#: large jobs overlap.
-SHARE, SCARCE = 48 << 20, 128 << 20
+#: The most staging that one stream may hold, so that a stalled stream leaves some for the others.
+SHARE = 48 << 20
+#: Large jobs need more in order to overlap. So a stream may also hold `_DEPTH` blocks like its
+#: latest, until the executor has `SCARCE` bytes in use.
+_DEPTH, SCARCE = 16, 128 << 20
 #: An arena is sized for up to `_MOST_CALLERS` calls like the one that opens it. It exceeds
 #: `_MOST_BYTES` only if that one call needs more.
 _MOST_CALLERS, _MOST_BYTES = 64, 256 << 10
@@ -33,14 +34,16 @@ class Staging:
         self._account = Account(self._allocator.account)
         #: Bytes for which tasks are waiting at the allocator.
         self._promised = 0
+        #: The size of the latest request that was admitted.
+        self._latest = 0
         #: How many tasks the last sync released, and how many bytes arenas have taken since.
         self._callers, self._taken = 1, 0
         self._is_admitted = False
 
     def is_short(self) -> bool:
-        return (
-            self._account.used + self._promised >= SHARE
-            and self._allocator.account.used + self._promised >= SCARCE
+        held = self._account.used + self._promised
+        return held >= SHARE and (
+            held >= _DEPTH * self._latest or self._allocator.account.used + self._promised >= SCARCE
         )
 
     def begin_op(self) -> None:
@@ -61,6 +64,7 @@ class Staging:
         """Raises `NoStaging` if the share is used up, and `NotReady` if the pool must grow."""
         if not self._is_admitted and self.is_short():
             raise NoStaging(_NOT_AT_HAND)
+        self._latest = nbytes
         if (block := self._allocator.take_nowait(nbytes, self._account)) is None:
             raise NotReady(_NOT_AT_HAND)
         return block
