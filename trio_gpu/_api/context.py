@@ -251,7 +251,7 @@ class GpuContext:
             except WouldBlock:
                 blocked = True
             if blocked:
-                await self._bridge.call(run.finish, queue, self._account, call)
+                await run.finish(queue, self._account, call)
             call.finish(True)
         except BaseException as error:
             await leaving(error, self._bridge)
@@ -278,7 +278,7 @@ class GpuContext:
                 stream.enqueue_nowait(add_launch, call, True)
                 waiting = stream.waits.synchronize()
             except WouldBlock:
-                waiting = self._bridge.call(run.finish, stream, self._account, call)
+                waiting = run.finish(stream, self._account, call)
             await waiting
             call.finish(True)
         except BaseException as error:

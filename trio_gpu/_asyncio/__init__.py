@@ -20,9 +20,9 @@ once the guest has ended. Cancelling an asyncio caller cancels the Trio task tha
 waits for that task's clean-up. Such calls are like those of Trio tasks outside the block: leaving
 it neither cancels them nor waits for them, unless the thing itself does.
 
-Crossing costs about as much as a small job. So the few calls that a small job is made of stay in
-their caller's task, on the bridge's checkpoints and `parking.park`, which suit both libraries. They
-cross only when they have to wait for something other than the device.
+Crossing costs more than a small job. So the few calls that a job is made of stay in their caller's
+task, on the bridge's checkpoints and `parking.park`, which suit both libraries. They cross only
+when they have to wait for something other than the device and their own copies.
 """
 
 from .._runtime.bridge import Bridge

@@ -5,7 +5,7 @@ Host arrays that cannot go in an arena get device memory of their own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -23,8 +23,15 @@ from .launch import warm
 from .staged import Copies, HostEnd
 
 
-async def finish(queue: OpQueue, account: Account, call: Call) -> None:
+def finish(queue: OpQueue, account: Account, call: Call) -> Awaitable[None]:
     """Carry out a launch for which `enqueue_nowait` would have blocked. A `run` is waited for."""
+    plan, hosts = call.plan, call.hosts
+    if plan and plan.routine and hosts and call.host_bytes > staged.INLINE and not call.is_empty:
+        return _copy_and_launch(queue, account, call, hosts)  # an asyncio task can do this itself
+    return queue.bridge.call(_finish, queue, account, call)
+
+
+async def _finish(queue: OpQueue, account: Account, call: Call) -> None:
     if call.plan is None:
         await warm(queue, call)
     if call.hosts is None or call.is_empty:

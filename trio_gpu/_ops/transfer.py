@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import trio
+from trio.lowlevel import in_trio_task
 
 from .._core.blocks import Account
 from .._core.commands import Submission
@@ -15,7 +19,7 @@ from .._native.copies import HostCopy
 from .._runtime import parking
 from .._runtime.capture import as_stream
 from .._runtime.claims import Claim
-from .._runtime.errors import NotReady
+from .._runtime.errors import BrokenGpuError, NotReady
 from .._runtime.queueing import Op, OpQueue
 from .._runtime.scopes import wait_at_exit
 from .._runtime.stream import Stream
@@ -28,29 +32,26 @@ async def carry_out(
     """`op` queues the copies, and perhaps more. Whatever this raises, no thread is left at work."""
     operand = copies if operand is None else operand
     if copies.uses_threads:
-        return await queue.bridge.call(_with_threads, queue, copies, op, operand)
-    try:
-        queue.enqueue_nowait(op, operand, copies.awaited)
-        queued = True
-    except trio.WouldBlock:
-        queued = False
-    if not queued:
-        await queue.bridge.call(_enqueue_and_wait, queue, copies, op, operand)
-    elif copies.awaited:
-        await queue.synchronize()
-    if copies.awaited:
-        copies.write_back()
-
-
-async def _enqueue_and_wait(
-    queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object
-) -> None:
+        return await _with_threads(as_stream(queue), copies, op, operand)
     await _enqueue(queue, copies, op, operand, copies.awaited)
     if copies.awaited:
         await queue.synchronize()
+        copies.write_back()
 
 
 async def _enqueue(
+    queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object, awaited: bool
+) -> None:
+    try:
+        return queue.enqueue_nowait(op, operand, awaited)
+    except trio.WouldBlock:
+        pass
+    await queue.bridge.call(_enqueue_in_turn, queue, copies, op, operand, awaited)
+    if awaited:
+        queue.check()  # an asyncio task gets here later, and a closed stream takes no more waits
+
+
+async def _enqueue_in_turn(
     queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object, awaited: bool
 ) -> None:
     try:
@@ -66,8 +67,7 @@ async def _enqueue(
     await queue.enqueue(op, operand, awaited)
 
 
-async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], operand: object) -> None:
-    stream = as_stream(queue)
+async def _with_threads(stream: Stream, copies: Copies, op: Op[Any, None], operand: object) -> None:
     try:
         if stream.external.others_may_enqueue():
             # On this stream each call blocks until the driver has its work. So fill the staging
@@ -89,23 +89,47 @@ async def _with_threads(queue: OpQueue, copies: Copies, op: Op[Any, None], opera
             stream.enqueuer.submit()
         await stream.resources.workers.wait_for_copies(threaded)
     except BaseException as error:
-        if copies.uploads is None:
+        if copies.uploads is None or not await _recover(stream, copies, error):
             raise
-        goes_on = copies.cancel() and isinstance(error, trio.Cancelled)
-        is_whole = await settle(stream, copies.uploads + copies.downloads)
-        if not (goes_on and is_whole) or stream.was_abandoned:
-            raise
-        # No sync has told whether a kernel before the download reported an exception.
-        with stream.resources.health.noticing_faults():
-            stream.state.verify(copies.earlier_work or [])
     else:
         check(stream, threaded)
+        copies.write_back()
     finally:
         if copies.gate is not None:
             copies.gate.open()
     if stream.state.shared:
         stream.state.stream.flush()  # a launch by hand may come next
+
+
+async def _recover(stream: Stream, copies: Copies, error: BaseException) -> bool:
+    """Bring the copies to an end after `error`. Returns whether the call may return after all."""
+    goes_on = copies.cancel() and isinstance(error, trio.Cancelled | asyncio.CancelledError)
+    if in_trio_task():
+        return await _wind_down(stream, copies, goes_on)
+    try:
+        # asyncio cancels a task only once, so neither a result nor a fault may replace `error`.
+        with contextlib.suppress(BrokenGpuError, trio.ClosedResourceError):
+            await stream.bridge.call(_wind_down, stream, copies, goes_on)
+    finally:
+        # If Trio's run has ended, nothing has waited for them. That leaves a piece at most for
+        # each thread.
+        for each in copies.downloads + copies.uploads:
+            each.stop()
+            while not each.done:
+                time.sleep(0)
+            each.finish()
+    return False
+
+
+async def _wind_down(stream: Stream, copies: Copies, goes_on: bool) -> bool:
+    is_whole = await settle(stream, copies.uploads + copies.downloads)
+    if not (goes_on and is_whole) or stream.was_abandoned:
+        return False
+    # No sync has told whether a kernel before the download reported an exception.
+    with stream.resources.health.noticing_faults():
+        stream.state.verify(copies.earlier_work or [])
     copies.write_back()
+    return True
 
 
 async def through_gate(

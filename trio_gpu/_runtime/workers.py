@@ -20,7 +20,7 @@ from .._core.device_state import DeviceState
 from .._errors import logger
 from .._native.copies import HostCopy
 from . import parking
-from .bridge import call_soon
+from .bridge import Bridge, call_soon
 from .call_threads import CallLines
 from .errors import Health
 
@@ -38,23 +38,23 @@ class CopyWatcher:
     It runs in a system task, because a call may outlast the executor's block.
     """
 
-    def __init__(self, poll_time: float) -> None:
-        #: For `poll_time` seconds after a wait begins we poll, which is quicker than being woken.
-        self._poll_time, self._poll_until = poll_time, 0.0
+    def __init__(self) -> None:
+        self._poll_until = 0.0
         self._waiting: dict[HostCopy, parking.Group] = {}
         self._idle: parking.Group = {}
         #: The eventfd that finished copies write to. It is None while the task is not running.
         self._eventfd: int | None = None
-        self._closed = False
+        self.closed = False
 
-    async def wait(self, copy: HostCopy) -> None:
+    async def wait(self, copy: HostCopy, poll_until: float) -> None:
+        """Until that time we poll, which is quicker than being woken."""
         if self._eventfd is None:
             self._eventfd = _take_eventfd()
             spawn_system_task(self._serve, self._eventfd, name="trio_gpu copies")
         copy.notify(self._eventfd)
         if copy.done:
             return
-        self._poll_until = perf_counter() + self._poll_time
+        self._poll_until = max(self._poll_until, poll_until)
         parking.wake_all(self._idle)
         try:
             await parking.park(self._waiting.setdefault(copy, {}))
@@ -68,7 +68,7 @@ class CopyWatcher:
 
     def close(self) -> None:
         """From now on, its task ends whenever nobody is waiting."""
-        self._closed = True
+        self.closed = True
         parking.wake_all(self._idle)
 
     def _wake_those_done(self) -> None:
@@ -78,14 +78,19 @@ class CopyWatcher:
     @enable_ki_protection
     async def _serve(self, eventfd: int) -> None:
         try:
-            while self._waiting or not self._closed:
-                if not self._waiting:
-                    await parking.park(self._idle)
-                elif perf_counter() < self._poll_until:
-                    await checkpoint()
-                else:
-                    await wait_readable(eventfd)
-                    os.eventfd_read(eventfd)
+            while True:
+                # The end of the run would not cancel an asyncio task that waits here.
+                with trio.CancelScope(shield=True):
+                    while self._waiting:
+                        if perf_counter() < self._poll_until:
+                            await checkpoint()
+                        else:
+                            await wait_readable(eventfd)
+                            os.eventfd_read(eventfd)
+                        self._wake_those_done()
+                if self.closed:
+                    return
+                await parking.park(self._idle)
                 self._wake_those_done()
         finally:
             self._eventfd = None
@@ -168,7 +173,8 @@ class Workers:
         self.preparing = 0
         #: The copies that tasks are waiting for native threads to finish.
         self.copying: set[HostCopy] = set()
-        self._watcher = CopyWatcher(device.backend.poll_time)
+        self._watcher = CopyWatcher()
+        self._bridge = Bridge.current()
         self._token = trio.lowlevel.current_trio_token()
         self._shared: dict[Hashable, Job[Any]] = {}
         self.copy_limiter = new_limiter(min(device.backend.cores + 1, 16))
@@ -227,10 +233,20 @@ class Workers:
         if not (unfinished := [each for each in copies if not each.done]):
             return
         self.copying.update(unfinished)
+        watcher, until = self._watcher, perf_counter() + self._device.backend.poll_time
         try:
             for each in reversed(unfinished):  # the last to be queued is likely the last to end
-                if not each.done:
-                    await self._watcher.wait(each)
+                # A task that waits alone polls for itself, which spares it the watcher's rounds.
+                while not each.done and len(self.copying) == len(unfinished):
+                    if perf_counter() >= until:
+                        break
+                    await self._bridge.checkpoint()
+                if each.done:
+                    continue
+                if watcher.closed:  # the run may be ending, and only a Trio task would delay that
+                    await self._bridge.call(watcher.wait, each, until)
+                else:
+                    await watcher.wait(each, until)
         finally:
             self.copying.difference_update(unfinished)
             self._on_done()
