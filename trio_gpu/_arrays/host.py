@@ -162,11 +162,10 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
         raise ValueError("out is read-only: pass a writable NumPy array or a bytearray")
     if not array.flags.forc:
         check_items_apart(array)
-    # A memoryview of records is written as plain bytes too.
-    viewed = out.obj if type(out) is memoryview and out.itemsize > 1 else None
-    for table in (array if any_dtype else None, viewed):
-        if isinstance(table, np.ndarray) and may_hide_fields(table.dtype, _whole(table).dtype):
-            raise hidden_fields_error()
+    if type(out) is memoryview and out.itemsize > 1:  # which is always written as plain bytes
+        _check_no_hidden_fields(out.obj)
+    elif any_dtype:
+        _check_no_hidden_fields(array)
     # An object that converts by copying gives other memory each time that it is asked.
     if array is not out and array.size and not is_bytes_like(out):
         again = as_array(out, "out", any_dtype=any_dtype)
@@ -178,10 +177,13 @@ def as_target(out: Any, *, any_dtype: bool = False) -> HostArray:
     return array
 
 
-def _whole(view: HostArray) -> HostArray:
-    while isinstance(view.base, np.ndarray):
-        view = view.base
-    return view
+def _check_no_hidden_fields(view: object) -> None:
+    if isinstance(view, np.ndarray) and view.dtype.names:
+        whole = view
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if may_hide_fields(view.dtype, whole.dtype):
+            raise hidden_fields_error()
 
 
 def as_argument(data: Any) -> HostArray:
