@@ -10,7 +10,7 @@ from numba import cuda
 
 import trio_gpu
 
-from .harness import check, peer, seconds, take_turns
+from .harness import check, peer, seconds, take_turns, together
 from .kernels import increment
 from .sizes import CROWDS
 from .small_jobs import blocking, in_tasks
@@ -138,9 +138,7 @@ async def serve(ask, inputs, expected, each):
             times.append(time.perf_counter() - start)
 
     start = time.perf_counter()
-    async with trio.open_nursery() as nursery:
-        for index in range(len(inputs)):
-            nursery.start_soon(client, index)
+    await together(client, len(inputs))
     rate = len(times) / (time.perf_counter() - start)
     indices, values = zip(*answers, strict=True)
     check(np.allclose(values, expected[list(indices)], atol=1e-4), "the model's answers")

@@ -13,7 +13,7 @@ import trio
 
 import trio_gpu
 
-from .harness import check, device_name
+from .harness import check, device_name, take_turns, together
 from .kernels import increment
 
 
@@ -56,9 +56,7 @@ async def crowd(gpu, tasks, job=job):
         if not number % 200:
             peak = max(peak, resident_bytes())
 
-    async with trio.open_nursery() as nursery:
-        for number in range(tasks):
-            nursery.start_soon(task, number)
+    await together(task, tasks)
     return {"us": (time.perf_counter() - start) / tasks * 1e6, "bytes": (peak - before) / tasks}
 
 
@@ -111,14 +109,11 @@ async def forks(gpu, most):
 
     async def each_costs(count):
         start = time.process_time()
-        async with trio.open_nursery() as nursery:
-            for number in range(count):
-                nursery.start_soon(on_a_fork, number)
+        await together(on_a_fork, count)
         return (time.process_time() - start) / count * 1e6
 
-    await each_costs(most)  # makes the streams
-    samples = [[await each_costs(count) for count in (most // 10, most)] for _ in range(5)]
-    return np.median(samples, axis=0).tolist()
+    ways = {"few": partial(each_costs, most // 10), "many": partial(each_costs, most)}
+    return list((await take_turns(ways, 5)).values())
 
 
 async def child(device, name, count):

@@ -12,7 +12,7 @@ import trio
 
 from trio_gpu import open_batcher, open_replicas
 
-from .harness import MIB, check, peer, take_turns
+from .harness import MIB, check, peer, take_turns, together
 
 now = time.perf_counter
 BATCH, TOKENS, CLIENTS, PYTHON_SECONDS = 128, 32, 384, 20e-6
@@ -97,9 +97,7 @@ async def eager_minilm(gpu, report, models, quick):
 
         async with open_batcher(async_fn, max_size=size, concurrency=concurrency) as batcher:
             start = now()
-            async with trio.open_nursery() as nursery:
-                for place in range(clients):
-                    nursery.start_soon(client, place)
+            await together(client, clients)
             took = now() - start
         check(np.allclose(answers, expected, atol=1e-3), "embeddings from the batcher")
         return clients * each / took
