@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import trio
 from numba import cuda
-from support.portals import on_both_loops
+from support.portals import on_both_loops, until
 
 from trio_gpu import BrokenGpuError, open_gpu_executor
 from trio_gpu._asyncio.calls import Calls
-from trio_gpu._ops import staged
+from trio_gpu._ops import staged, transfer
 from trio_gpu.testing import inject_fault
 
 RING = 1 << 20
@@ -44,6 +44,9 @@ class Job:
         try:
             with self.scope:
                 await gpu.run(spread, self.large, self.small, self.source, **SHAPE)
+        except asyncio.CancelledError as error:
+            assert error.args == ("first",)
+            raise
         finally:
             last, self.large[-1] = self.large[-1], 7  # the threads would write this one last
             self.found = {last, self.large[:-1].min(), self.large[:-1].max(), *self.small}
@@ -76,11 +79,12 @@ def more_and_more():
 async def test_a_cancelled_run_writes_all_or_nothing_and_no_more(loop_kind, gpu_device, size, how):
     async with open_gpu_executor(gpu_device) as gpu:
         await Job(size).run(gpu)
+        kept = []  # their errors must hold no memory
         for rounds in more_and_more():
-            task = asyncio.create_task((job := Job(size)).run(gpu))
+            kept.append(task := asyncio.create_task((job := Job(size)).run(gpu)))
             if not await after(rounds, task):
                 break
-            (job.scope if how == "by AnyIO" else task).cancel()
+            job.scope.cancel() if how == "by AnyIO" else task.cancel("first")
             while how == "again and again" and await after(1, task):
                 task.cancel()
             await asyncio.wait([task])
@@ -120,6 +124,43 @@ async def test_the_block_may_end_while_other_tasks_copy(loop_kind, end, tasks):
                 assert end != "left" or job.found == {0}
         if not was_under_way:
             break
+
+
+@on_both_loops
+async def test_a_run_is_finished_if_its_fork_closes_as_it_writes(loop_kind, monkeypatch):
+    job, queued, in_turn = Job(WHOLE), asyncio.Event(), transfer._enqueue_in_turn
+
+    def no_room(*op):
+        raise trio.WouldBlock
+
+    async def answer_late(*args):
+        await in_turn(*args)
+        queued.set()
+        await args[0].finished.wait()
+
+    async with open_gpu_executor("cpu") as gpu:
+        await Job(WHOLE).run(gpu)
+        monkeypatch.setattr(transfer, "_enqueue_in_turn", answer_late)
+        async with gpu.fork() as fork:
+            fork._stream.enqueue_nowait = no_room
+            task = asyncio.create_task(job.run(fork))
+            await queued.wait()
+            fork.record()
+            await until(job.large.any)
+        await task
+    assert job.found == {1}
+
+
+@on_both_loops
+async def test_a_run_whose_coroutine_is_closed_stops_its_threads(loop_kind, gpu_device):
+    """Python closes those that a closed loop has left pending."""
+    async with open_gpu_executor(gpu_device) as gpu:
+        await Job(WHOLE).run(gpu)
+        running = (job := Job(WHOLE)).run(gpu)
+        running.send(None)
+        running.close()
+        await gpu.synchronize()
+    assert (job.large == 7).all()
 
 
 @on_both_loops

@@ -20,6 +20,7 @@ import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
 from .._runtime import parking
+from .._runtime.errors import clear_frames
 
 #: After waking an asyncio task, Trio keeps running for this many rounds. That task often makes its
 #: next call by then, and waking an idle guest would cost two hand-overs between threads.
@@ -75,6 +76,8 @@ class Call(asyncio.Future[Any]):
                 with contextlib.suppress(asyncio.CancelledError):
                     await self.cleaned_up.wait()
         error, self.late_error = self.late_error, None
+        if error is not None:
+            clear_frames(error)
         try:
             # asyncio cancels a task only once, so an error that merely came at the same time must
             # not take the cancellation's place. An error in the clean-up does, as in asyncio.
@@ -230,8 +233,8 @@ class Calls:
         except asyncio.CancelledError as cancelled:
             await call.clean_up(cancelled)
         finally:
-            # Or the caller's error, its traceback and the arrays in it would form a cycle.
-            call = caller = worker = None  # type: ignore[assignment]
+            # Or the caller's error would keep the call's memory, and in a cycle with its traceback.
+            call = caller = worker = async_fn = args = None  # type: ignore[assignment]
 
     def _worker_of(self, caller: asyncio.Task[Any]) -> _Worker | None:
         """Return the caller's worker, starting one if need be.

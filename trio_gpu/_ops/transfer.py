@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from .._native.copies import HostCopy
 from .._runtime import parking
 from .._runtime.capture import as_stream
 from .._runtime.claims import Claim
-from .._runtime.errors import BrokenGpuError, NotReady
+from .._runtime.errors import BrokenGpuError, NotReady, clear_frames
 from .._runtime.queueing import Op, OpQueue
 from .._runtime.scopes import wait_at_exit
 from .._runtime.stream import Stream
@@ -103,16 +102,25 @@ async def _with_threads(stream: Stream, copies: Copies, op: Op[Any, None], opera
 
 async def _recover(stream: Stream, copies: Copies, error: BaseException) -> bool:
     """Bring the copies to an end after `error`. Returns whether the call may return after all."""
-    goes_on = copies.cancel() and isinstance(error, trio.Cancelled | asyncio.CancelledError)
-    if in_trio_task():
+    is_cancelled = isinstance(error, trio.Cancelled | asyncio.CancelledError)
+    # A stream that has closed since the op was queued still carries it out.
+    goes_on = copies.cancel() and (is_cancelled or isinstance(error, trio.ClosedResourceError))
+    clear_frames(error, skip=1)  # if another error takes its place, nothing else would do this
+    may_wait = not isinstance(error, GeneratorExit)
+    if may_wait and in_trio_task():
         return await _wind_down(stream, copies, goes_on)
     try:
-        # asyncio cancels a task only once, so neither a result nor a fault may replace `error`.
-        with contextlib.suppress(BrokenGpuError, trio.ClosedResourceError):
-            await stream.bridge.call(_wind_down, stream, copies, goes_on)
+        if not may_wait:
+            return False
+        return await stream.bridge.call(_wind_down, stream, copies, goes_on) and not is_cancelled
+    except (BrokenGpuError, trio.ClosedResourceError, asyncio.CancelledError):
+        # asyncio cancels a task only once, so nothing may replace that: no result, no fault, and no
+        # later cancellation, whose message may say that it is someone else's.
+        if not is_cancelled:
+            raise
     finally:
-        # If Trio's run has ended, nothing has waited for them. That leaves a piece at most for
-        # each thread.
+        # If Trio's run or the loop has ended, nothing has waited for them. That leaves a piece at
+        # most for each thread.
         for each in copies.downloads + copies.uploads:
             each.stop()
             while not each.done:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from itertools import islice
 from traceback import walk_tb
 
 import trio
@@ -94,12 +95,13 @@ def _broken(message: str, cause: BaseException | None) -> BrokenGpuError:
     return error
 
 
-def clear_frames(error: BaseException) -> None:
+def clear_frames(error: BaseException, skip: int = 0) -> None:
     """Clear our frames in an error's traceback, so that they keep no arrays alive.
 
     The caller may keep the error, or may retry inside its `except` block, and need that memory.
+    The first `skip` frames are left alone, as they are still running.
     """
-    for frame, _ in walk_tb(error.__traceback__):
+    for frame, _ in islice(walk_tb(error.__traceback__), skip, None):
         if frame.f_globals.get("__package__") in _OUR_FRAMES:
             frame.clear()
 
