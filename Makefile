@@ -17,7 +17,7 @@ BUILD_CORE := $(BIN)/python setup.py --quiet build_ext --inplace
 # The tests that keep the core's threads busy.
 THREADED := tests/native tests/runtime/test_host_copies.py tests/backends/test_submitter.py \
   tests/backends/test_cards.py tests/api/test_host_arrays.py tests/ops/test_files.py \
-  tests/api/test_cancellation.py
+  tests/api/test_cancellation.py tests/runtime/test_asyncio_copies.py
 # Its forks all write one array at once, to save memory.
 RACING := tests/ops/test_files.py::test_large_calls_behind_held_work_need_few_descriptors
 
