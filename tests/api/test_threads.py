@@ -93,6 +93,16 @@ def by_threads(a):
 
 
 @cuda.jit
+def in_one_block(a):
+    a[cuda.threadIdx.x] = 1
+
+
+@cuda.jit
+def one_to_a_block(a):
+    a[cuda.blockIdx.x] = 1
+
+
+@cuda.jit
 def diagonal(a):
     i, j = cuda.grid(2)
     if i == j and i < a.shape[0]:
@@ -109,6 +119,8 @@ def diagonal(a):
         (by_blocks, (256, 5), 20, "no count for y"),
         (by_blocks, (16, 32), (16, 32), "by blockIdx.y alone"),
         (by_threads, (16, 32), (16, 32), "by threadIdx.y alone"),
+        (in_one_block, (300,), 300, "by threadIdx.x alone"),
+        (one_to_a_block, (20,), 20, "by blockIdx.x alone"),
         (count_3d, (2, 3, 4), 24, "no count for y or z"),
         (count_3d, (2, 3, 4), (6, 4), r"no count for z.*`threads=\(6, 4, 1\)`"),
         (count_1d, (20,), (4, 5), "does not index along y.*5 times"),

@@ -162,7 +162,13 @@ async def test_threads_needs_a_count_for_each_dimension(hopper, options):
     def flat(a):
         a[cuda.grid(1)] = 1
 
+    @cuda.jit(**options)
+    def in_one_block(a):
+        a[0, cuda.threadIdx.x] = 1
+
     a = await hopper.zeros((32, 48), np.float32)
+    with pytest.raises(ValueError, match=r"by threadIdx\.x alone"):
+        await hopper.launch(in_one_block, a, threads=a.size)
     with pytest.raises(ValueError, match="indexes in 2 dimensions, and threads=1536"):
         await hopper.launch(fill, a, threads=a.size)
     with pytest.raises(ValueError, match="does not index along y"):

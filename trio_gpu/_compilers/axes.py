@@ -83,6 +83,7 @@ def of_llvm(modules: Sequence[str], kernel: str) -> Axes:
         frozenset(axis for size, axis in special if not size),
         frozenset(axis for _, axis in special),
     )
+    named = with_positions(named, "\n".join(modules))
     if named.indexed <= {"x"}:  # as for most kernels, which are spared the optimizer
         return named
     functions = writes.flattened(modules, kernel)

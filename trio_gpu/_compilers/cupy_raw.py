@@ -62,7 +62,8 @@ class RawKernel(CKernel):
     def _axes_of_source(self) -> Axes | None:
         """CuPy keeps only machine code. So if the source leaves a doubt, we compile it to PTX."""
         kernel, guess = self._kernel, axes.of_text(self._kernel.code)
-        if guess.indexed <= {"x"} and not _DOUBT.search(kernel.code):
+        reads_both = "threadIdx" in kernel.code and "blockIdx" in kernel.code
+        if guess.indexed <= {"x"} and reads_both and not _DOUBT.search(kernel.code):
             return guess
         backend: Any = self.device.backend
         major, minor = backend.compute_capability

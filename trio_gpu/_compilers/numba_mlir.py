@@ -198,7 +198,8 @@ class MlirKernelOnCpu(MlirKernel):
 def _axes(compiled: Any) -> Axes | None:
     metadata = compiled.metadata
     code, linked = metadata.get("ptx"), metadata.get("linked_external_link_items") or ()
-    guess = axes.of_text(metadata["mlir_module_optimized"])
+    module = metadata["mlir_module_optimized"]
+    guess = axes.with_positions(axes.of_text(module), module)
     # With link-time optimization, getting PTX takes a second link, which fails for some kinds of
     # linked file.
     if not code and not linked and guess.indexed - {"x"}:

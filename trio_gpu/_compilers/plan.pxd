@@ -20,8 +20,8 @@ cdef class LaunchPlan:
     cdef readonly bint routine
     cdef long long max_threads, max_shared_bytes
     cdef bint cooperative, is_configured_once
-    # The axes that it indexes along, and that it sees, as bits.
-    cdef int indexed_axes, seen_axes
+    # The fields of `axes`, as bits.
+    cdef int indexed_axes, seen_axes, thread_axes, block_axes
     cdef object fixed_config
     cdef bytes template
     cdef Slot* slots

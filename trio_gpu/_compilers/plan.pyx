@@ -46,6 +46,7 @@ cdef class LaunchPlan:
         self.axes = axes
         if axes is not None:
             self.indexed_axes, self.seen_axes = as_bits(axes.indexed), as_bits(axes.seen)
+            self.thread_axes, self.block_axes = as_bits(axes.by_thread), as_bits(axes.by_block)
         #: For code that is written for a block and not a thread: how many items it takes at once.
         self.items_per_block = items_per_block
         #: An optional function that completes a launch's configuration, or refuses it. With

@@ -186,19 +186,20 @@ cdef class Config:
                     "give counts only for the dimensions that it has, such as "
                     "`threads=array.size` for one"
                 )
+        for axis in range(self.dimensions):
             if self.threads[axis] > 1 and plan.indexed_axes >> axis & 1:
                 self.check_position(plan, axis)
         return 0
 
     cdef int check_position(self, LaunchPlan plan, int axis) except -1:
         """We split a count between the block and the grid, so a kernel has to read both parts."""
-        name = "xyz"[axis]
-        if self.shape.block[axis] > 1 and name not in plan.axes.by_thread:
+        if self.shape.block[axis] > 1 and not plan.thread_axes >> axis & 1:
             used = "blockIdx"
-        elif self.shape.grid[axis] > 1 and name not in plan.axes.by_block:
+        elif self.shape.grid[axis] > 1 and not plan.block_axes >> axis & 1:
             used = "threadIdx"
         else:
             return 0
+        name = "xyz"[axis]
         raise ValueError(
             f"{plan.name} indexes along {name} by {used}.{name} alone, so with "
             f"threads={given(self)} it would repeat some items and leave others out: give `grid` "
