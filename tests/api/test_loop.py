@@ -205,6 +205,7 @@ def test_ctrl_c_in_any_task_of_ours_ends_the_block(gpu_device, ctrl_c, scene):
         except* KeyboardInterrupt:
             interrupted = True
         assert interrupted == interrupter.pressed, target
+        await trio.lowlevel.checkpoint()  # a system task may end later in the block's last round
         assert trio.lowlevel.current_statistics().tasks_living == tasks, target
         assert gpu.statistics().tasks_waiting == 0, target
         return interrupter
