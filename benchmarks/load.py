@@ -1,5 +1,6 @@
 """Very many tasks, and very many jobs. Each is run in a new process, to see its memory alone."""
 
+import gc
 import json
 import math
 import random
@@ -110,6 +111,7 @@ async def forks(gpu, most):
     async def each_costs(count):
         start = time.process_time()
         await together(on_a_fork, count)
+        gc.collect()  # or the next turn would pay for the garbage of this one
         return (time.process_time() - start) / count * 1e6
 
     ways = {"few": partial(each_costs, most // 10), "many": partial(each_costs, most)}
