@@ -1,6 +1,7 @@
 """Rewrite the tables and plots of the README and docs/performance.md from docs/figures.json."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -33,9 +34,11 @@ def filled(template, groups):
 
 
 def first_win(rows, call, home, cores):
-    theirs = on_the_host(rows, call, cores)
+    """A host with all its cores may still use only one, which is faster for a small size."""
+    theirs, alone = on_the_host(rows, call, cores), on_the_host(rows, call, "one core")
     for size, (label, homes) in sweep(rows, call).items():
-        if home in homes and size in theirs and homes[home]["value"] > theirs[size]:
+        best = max(theirs.get(size, math.inf), alone.get(size, 0))
+        if home in homes and homes[home]["value"] > best:
             return label
     return "never"
 
