@@ -195,20 +195,16 @@ async def test_cupys_kernel_is_refused_one_count_however_it_uses_y(hopper, body)
         await hopper.run(kernel, x, np.int32(8), threads=32)
 
 
-@pytest.mark.parametrize("index", ["blockIdx.y", "threadIdx.y"])
-async def test_cupys_kernel_is_refused_a_count_of_which_it_reads_only_a_part(hopper, index):
-    source = f'extern "C" __global__ void fill_2d(long long *out, int n) {{ out[{index}] = 1; }}'
-    kernel, x = type(raw_kernel(hopper, "fill_2d"))(source, "fill_2d"), np.zeros(32, np.int64)
-    with pytest.raises(ValueError, match=f"by {index} alone"):
-        await hopper.run(kernel, x, np.int32(8), threads=(32, 32))
-
-
-@pytest.mark.parametrize("index", ["blockIdx.x", "threadIdx.x"])
-async def test_so_is_one_that_indexes_along_x_alone(hopper, index):
+@pytest.mark.parametrize("position", ["blockIdx", "threadIdx"])
+@pytest.mark.parametrize(("axis", "threads"), [("x", 512), ("y", (32, 32))])
+async def test_cupys_kernel_is_refused_a_count_of_which_it_reads_only_a_part(
+    hopper, position, axis, threads
+):
+    index = f"{position}.{axis}"
     source = f'extern "C" __global__ void fill_2d(long long *out, int n) {{ out[{index}] = 1; }}'
     kernel, x = type(raw_kernel(hopper, "fill_2d"))(source, "fill_2d"), np.zeros(512, np.int64)
     with pytest.raises(ValueError, match=f"by {index} alone"):
-        await hopper.run(kernel, x, np.int32(8), threads=512)
+        await hopper.run(kernel, x, np.int32(8), threads=threads)
 
 
 async def test_an_array_of_one_record_is_not_mistaken_for_a_pointer(hopper, make):

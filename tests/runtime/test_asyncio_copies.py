@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 import trio
-from numba import cuda
+from support.kernels import spread
 from support.portals import on_both_loops, until
 
 from trio_gpu import BrokenGpuError, open_gpu_executor
@@ -19,12 +19,6 @@ RING = 1 << 20
 #: Items of 8 bytes. The first takes several pieces, and the second goes round its ring.
 WHOLE, IN_A_RING = RING // 12, 3 * RING // 8 + 5
 SHAPE = {"grid": 2, "block": 64}
-
-
-@cuda.jit
-def spread(large, small, source):
-    for i in range(cuda.grid(1), source.size, cuda.gridsize(1)):
-        large[i] = small[i % small.size] = source[i]
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,9 @@ from functools import partial
 import numpy as np
 import pytest
 import trio
-from numba import cuda
 from support.cards import H100, on_cards
 from support.common import HANG, until
-from support.kernels import add
+from support.kernels import add, spread
 
 from trio_gpu import BrokenGpuError, open_gpu_executor
 from trio_gpu._backends.interface import DeviceFault
@@ -23,12 +22,6 @@ RING = 1 << 20
 WHOLE, IN_A_RING = RING // 8, 3 * RING // 8 + 5
 SHAPE = {"grid": 1, "block": 32}
 sizes = pytest.mark.parametrize("size", [WHOLE, IN_A_RING], ids=["whole", "in a ring"])
-
-
-@cuda.jit
-def spread(first, second, source):
-    for i in range(cuda.grid(1), source.size, cuda.gridsize(1)):
-        first[i] = second[i % second.size] = source[i]
 
 
 @pytest.fixture(autouse=True)

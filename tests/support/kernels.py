@@ -22,6 +22,13 @@ def copy(target, source):
 
 
 @cuda.jit
+def spread(first, second, source):
+    """Copies to two outputs. The second may be shorter."""
+    for i in range(cuda.grid(1), source.size, cuda.gridsize(1)):
+        first[i] = second[i % second.size] = source[i]
+
+
+@cuda.jit
 def slow_fill(a, value, steps):
     """For races with other libraries' streams, which a hold would not let us see."""
     x = 0.0
